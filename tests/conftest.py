@@ -1,0 +1,115 @@
+"""What every test shares: the choice of providers, and a setting that the developer's own cannot reach."""
+
+import functools
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+import pytest
+from hypothesis import settings
+
+IMAGE = "sandyard-python"
+PROVIDERS: dict[str, dict[str, Any]] = {
+    "local": {"provider": "local"},
+    "docker": {"provider": "docker", "image": IMAGE},
+    "gvisor": {"provider": "docker", "image": IMAGE, "providers": {"docker": {"runtime": "runsc"}}},
+    # The caller points DOCKER_HOST at Podman's socket.
+    "podman": {"provider": "docker", "image": IMAGE},
+}
+ENGINES = ("local", "docker")
+
+settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
+settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--provider",
+        action="append",
+        choices=list(PROVIDERS),
+        help="test this provider; can be repeated (default: local and docker)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "local: needs bubblewrap")
+    config.addinivalue_line("markers", f"docker(*images): needs a Docker daemon that has {IMAGE} and these images")
+    config.addinivalue_line("markers", "slow: takes a minute or more")
+    if "podman" in chosen_providers(config) and not os.environ.get("DOCKER_HOST"):
+        raise pytest.UsageError("--provider podman needs DOCKER_HOST to name Podman's socket")
+
+
+def chosen_providers(config: pytest.Config) -> list[str]:
+    return list(dict.fromkeys(config.getoption("provider") or ENGINES))
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "provider_fields" in metafunc.fixturenames:
+        providers = [
+            pytest.param(name, marks=getattr(pytest.mark, PROVIDERS[name]["provider"]))
+            for name in chosen_providers(metafunc.config)
+        ]
+        metafunc.parametrize("provider_fields", providers, indirect=True, scope="session")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Leave out the tests of an engine that `--provider` did not name."""
+    unwanted_engines = set(ENGINES) - set(chosen_providers(config))
+    kept: list[pytest.Item] = []
+    dropped: list[pytest.Item] = []
+    for item in items:
+        follows_the_option = "provider_fields" in getattr(item, "fixturenames", ())
+        is_unwanted = any(item.get_closest_marker(engine) for engine in unwanted_engines)
+        (dropped if is_unwanted and not follows_the_option else kept).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Skip a test whose engine or image is missing, or fail it under REQUIRE_ENGINES=1."""
+    if reason := next(missing_requirements(item), None):
+        if os.environ.get("REQUIRE_ENGINES") == "1":
+            pytest.fail(f"REQUIRE_ENGINES=1, but {reason}", pytrace=False)
+        pytest.skip(reason)
+
+
+def missing_requirements(item: pytest.Item) -> Iterator[str]:
+    if item.get_closest_marker("local") and not shutil.which("bwrap"):
+        yield "bubblewrap is not installed"
+    for marker in item.iter_markers("docker"):
+        if not docker_succeeds("version"):
+            yield "no Docker daemon answers"
+        for image in (IMAGE, *marker.args):
+            if not docker_succeeds("image", "inspect", image):
+                yield f"the image {image} is missing: run `make test-images`"
+
+
+@functools.cache
+def docker_succeeds(*arguments: str) -> bool:
+    # The Docker CLI judges this, so that a fault in the provider fails tests instead of skipping them.
+    try:
+        return subprocess.run(["docker", *arguments], capture_output=True, timeout=60).returncode == 0
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_setting(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    """Run in an empty folder, away from any sandyard.toml or .env, with a state folder of the run's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.upper().startswith("SANDYARD_"):
+                patch.delenv(name)
+        patch.setenv("SANDYARD_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.chdir(tmp_path_factory.mktemp("cwd"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def provider_fields(request: pytest.FixtureRequest) -> dict[str, Any]:
+    """The config fields that select one provider; a test that takes them runs once for each."""
+    return deepcopy(PROVIDERS[request.param])
