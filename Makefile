@@ -1,0 +1,65 @@
+# Every target prepares what it needs, so any of them can be the first command in a fresh clone.
+
+# Set on the command line, as in `make images BASE=python:3.12-slim`.
+BASE =
+PROVIDER =
+export BASE
+
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+CONFORMANCE := $(BIN)/pytest tests/conformance $(if $(PROVIDER),--provider $(PROVIDER))
+ENGINES := $(addprefix engine-,$(if $(PROVIDER),$(filter local docker,$(PROVIDER)),local docker))
+
+# Root and a plain user take different paths through every provider, and only root can test both.
+ifeq ($(shell uname):$(shell id -u),Linux:0)
+AS_PLAIN_USER := $(BIN)/python scripts/as_plain_user.py $(CONFORMANCE) -p no:cacheprovider -m "not slow"
+else
+AS_PLAIN_USER := @echo "Skipping the second pass as another user: it needs root on Linux."
+endif
+
+.PHONY: help demo test lint sandbox-test bench soak images test-images engine-local engine-docker
+# Two package installations at once would fight over one lock.
+.NOTPARALLEL:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s%s\n", $$1, $$2 }' Makefile
+
+demo: $(INSTALLED) engine-local ## Analyse a CSV in a sandbox and stop a runaway program; needs no key and no Docker
+	$(BIN)/python examples/demo.py
+
+test: lint $(ENGINES) ## Lint, then run every test this machine can, naming those it skips
+	$(BIN)/pytest
+	$(AS_PLAIN_USER)
+
+lint: $(INSTALLED) ## Check style, formatting, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+sandbox-test: $(INSTALLED) $(ENGINES) ## Run the provider tests alone; PROVIDER=name picks one provider
+	$(CONFORMANCE)
+	$(AS_PLAIN_USER)
+
+bench: $(INSTALLED) engine-local ## Time the backends beside plain `docker exec`
+	@images/build.sh --missing python
+	$(BIN)/python -m benchmarks
+
+soak: $(INSTALLED) $(ENGINES) ## Run many commands and sandboxes, and check that nothing leaks
+	$(BIN)/python tests/soak.py
+
+images: ## Build sandyard-python and sandyard-data from Debian's packages, or on BASE=image
+	@images/build.sh python data
+
+test-images: ## Build those of the tests' images that are missing
+	@images/build.sh --missing python test-busybox test-entrypoint test-user
+
+engine-local engine-docker: engine-%:
+	@scripts/prepare_engine.sh $*
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@scripts/create_venv.sh $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev]' -c constraints.txt
+	@touch $@

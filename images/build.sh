@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Build sandyard-NAME from images/NAME, for each NAME in order.
+#
+# Usage: [BASE=IMAGE] build.sh [--missing] NAME...
+#
+# Unless BASE is set, no registry is asked for anything. --missing leaves images that exist as they are.
+set -euo pipefail
+
+images=$(dirname "$0")
+
+exists() {
+    docker image inspect "$1" >/dev/null 2>&1
+}
+
+build_on() {
+    local name=$1 base=$2
+    shift 2
+    echo "Building sandyard-$name on $base."
+    docker build --quiet --force-rm --build-arg "BASE=$base" --tag "sandyard-$name" "$@" "$images/$name"
+}
+
+build_on_outside_base() {
+    local name=$1 debian_contents=$2 registry_base=$3
+    if [[ -n ${BASE:-} ]]; then
+        build_on "$name" "$registry_base"
+    else
+        "$images/debian_base.sh" "sandyard-base-$debian_contents" "$debian_contents"
+        build_on "$name" "sandyard-base-$debian_contents" --network none
+    fi
+}
+
+build() {
+    case $1 in
+        python | data) build_on_outside_base "$1" "$1" "${BASE:-}" ;;
+        test-busybox) build_on_outside_base "$1" busybox busybox:musl ;;
+        *)
+            # Docker would look for a missing base in a registry, where anyone may own that name.
+            exists sandyard-python || build python
+            build_on "$1" sandyard-python --network none
+            ;;
+    esac
+}
+
+only_missing=false
+if [[ ${1:-} == --missing ]]; then
+    only_missing=true
+    shift
+fi
+
+if ! docker version >/dev/null 2>&1; then
+    echo "Building images needs Docker, and no daemon answers. 'docker version' says why." >&2
+    exit 1
+fi
+
+for name in "$@"; do
+    if ! { $only_missing && exists "sandyard-$name"; }; then
+        build "$name"
+    fi
+done

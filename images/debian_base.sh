@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Make a base image from Debian's packages, with no registry and no network inside any container.
+#
+# Usage: debian_base.sh TAG python|data|busybox
+set -euo pipefail
+
+tag=$1
+suite=${DEBIAN_SUITE:-bookworm}
+python=python3,python3-pip,python3-venv,python-is-python3,procps,ca-certificates
+
+# `essential` brings bash, coreutils and util-linux; `extract` unpacks the named packages and nothing else.
+case $2 in
+    python) contents=(--variant=essential --include="$python") ;;
+    data) contents=(--variant=essential --include="$python,python3-pandas,python3-matplotlib") ;;
+    busybox) contents=(--variant=extract --include=busybox-static) ;;
+    *) echo "Unknown base '$2': choose python, data or busybox." >&2; exit 2 ;;
+esac
+
+if ! "$(dirname "$0")/../scripts/ensure_tools.sh" mmdebstrap; then
+    echo "Without mmdebstrap, take the base from a registry: add BASE=python:3.12-slim to the make command." >&2
+    exit 1
+fi
+
+# A file rather than a pipe, or a bootstrap that failed half-way would still be imported.
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+echo "Making $tag from Debian $suite's packages; this takes a minute or more."
+mmdebstrap --quiet "${contents[@]}" \
+    --dpkgopt='path-exclude=/usr/share/doc/*' \
+    --dpkgopt='path-include=/usr/share/doc/*/copyright' \
+    --dpkgopt='path-exclude=/usr/share/info/*' \
+    --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --dpkgopt='path-exclude=/usr/share/man/*' \
+    "$suite" "$scratch/rootfs.tar"
+
+docker import \
+    --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
+    --change 'ENV LANG=C.UTF-8' \
+    "$scratch/rootfs.tar" "$tag"

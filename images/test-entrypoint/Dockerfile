@@ -1,0 +1,8 @@
+# sandyard-test-entrypoint: everything this image would run by itself fails, so a sandbox must replace all of it.
+ARG BASE=sandyard-python
+FROM ${BASE}
+
+ENV FROM_IMAGE=yes
+HEALTHCHECK --interval=1s --retries=1 CMD ["false"]
+ENTRYPOINT ["sh", "-c", "echo 'the entrypoint of the image ran' >&2; exit 97"]
+CMD ["--no-such-option"]

@@ -1,0 +1,82 @@
+#!/usr/bin/env bash
+# Install the system packages behind each NEED that this machine lacks. Says so before it asks for sudo.
+#
+# Usage: ensure_tools.sh NEED...
+#
+#   bubblewrap   isolates local sandboxes
+#   python       the system's python3 with venv, which is the Python inside local sandboxes
+#   mmdebstrap   makes base images from Debian's packages
+#
+# Exits 0 only if every need is met; where all are met already, it prints and changes nothing.
+set -euo pipefail
+
+is_met() {
+    case $1 in
+        bubblewrap) command -v bwrap ;;
+        python) /usr/bin/python3 -c 'import ensurepip, venv' ;;
+        *) command -v "$1" ;;
+    esac >/dev/null 2>&1
+}
+
+packages_for() {
+    case $manager:$1 in
+        apt-get:python) echo python3 python3-venv ;;
+        dnf:python) echo python3 python3-pip ;;
+        # Ubuntu lacks Debian's keys, and a plain user's bootstrap needs newuidmap.
+        apt-get:mmdebstrap) echo mmdebstrap debian-archive-keyring uidmap ;;
+        *) echo "$1" ;;
+    esac
+}
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+install_packages() {
+    case $manager in
+        apt-get)
+            # One broken third-party source fails the whole update, though the lists that matter arrived.
+            as_root apt-get update -qq || echo "Some apt sources could not be read; going on with the rest." >&2
+            as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"
+            ;;
+        dnf) as_root dnf install -y "$@" ;;
+        pacman) as_root pacman -S --needed --noconfirm "$@" ;;
+    esac
+}
+
+fail() {
+    echo "$1" >&2
+    exit 1
+}
+
+unmet=()
+for need in "$@"; do
+    is_met "$need" || unmet+=("$need")
+done
+((${#unmet[@]})) || exit 0
+
+manager=
+for candidate in apt-get dnf pacman; do
+    if command -v "$candidate" >/dev/null; then
+        manager=$candidate
+        break
+    fi
+done
+[[ -n $manager ]] || fail "This machine lacks ${unmet[*]}, and has no apt-get, dnf or pacman to install with."
+
+packages=()
+for need in "${unmet[@]}"; do
+    read -ra names <<<"$(packages_for "$need")"
+    packages+=("${names[@]}")
+done
+
+echo "Installing with $manager: ${packages[*]}"
+if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "That needs root, and there is no sudo here. Install them as root, then try again."
+    echo "That needs root, so sudo may now ask for your password."
+fi
+install_packages "${packages[@]}" || fail "Could not install: ${packages[*]}"
+
+for need in "${unmet[@]}"; do
+    is_met "$need" || fail "$need is still missing after the installation."
+done
