@@ -1,0 +1,1 @@
+"""The parts of `as_plain_user.py`."""

@@ -1,0 +1,69 @@
+"""Make folders reachable beneath a closed one, such as root's home, without changing a permission."""
+
+import ctypes
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+CLONE_NEWNS = 0x20000
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_SLAVE = 0x80000
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def expose(folders: Iterable[Path]) -> None:
+    """Let any user reach `folders` at their usual paths, in this process and its children only.
+
+    A closed folder on the way is covered by an empty one, so everything else in it stays out of reach.
+    """
+    paths = sorted({path for folder in folders for path in _entry_points(folder)})
+    if not any(_closed_ancestor(path) for path in paths):
+        return
+    _check(_libc.unshare(CLONE_NEWNS), "unshare")
+    _mount("none", Path("/"), flags=MS_REC | MS_SLAVE)
+
+    # Once an ancestor is covered, a descriptor is the only way left to name what was under it.
+    descriptors = {path: os.open(path, os.O_PATH) for path in paths}
+    umask = os.umask(0o022)
+    for path, descriptor in descriptors.items():
+        if closed := _closed_ancestor(path):
+            _mount("tmpfs", closed, kind=b"tmpfs", options=b"mode=755")
+        if not path.exists():
+            _bind(Path(f"/proc/self/fd/{descriptor}"), path)
+        os.close(descriptor)
+    os.umask(umask)
+
+
+def _entry_points(folder: Path) -> list[Path]:
+    # A bind keeps the mode of its source, so a folder that is itself closed is bound entry by entry.
+    return [entry for entry in folder.iterdir() if entry.exists()] if _is_closed(folder) else [folder]
+
+
+def _closed_ancestor(path: Path) -> Path | None:
+    return next((parent for parent in reversed(path.parents) if _is_closed(parent)), None)
+
+
+def _is_closed(folder: Path) -> bool:
+    return folder.is_dir() and not folder.stat().st_mode & stat.S_IXOTH
+
+
+def _bind(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        target.mkdir()
+    else:
+        target.touch()
+    _mount(str(source), target, flags=MS_BIND | MS_REC)
+
+
+def _mount(source: str, target: Path, *, flags: int = 0, kind: bytes | None = None, options: bytes = b"") -> None:
+    _check(_libc.mount(os.fsencode(source), bytes(target), kind, ctypes.c_ulong(flags), options), f"mount {target}")
+
+
+def _check(status: int, call: str) -> None:
+    if status != 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{call}: {os.strerror(code)}")
