@@ -1,0 +1,27 @@
+"""Run untrusted code in sandboxes.
+
+The public interface is what `__all__` lists here, in `sandyard.backends`, in `sandyard.testing` and in
+`sandyard.sandboxes.providers`. Every other name may change.
+"""
+
+from sandyard.sandboxes.config import Config, Limits, Mount
+from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError, SandyardError, SandyardWarning
+from sandyard.sandboxes.results import Chunk, Result
+from sandyard.sandboxes.sandbox import Sandbox
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Chunk",
+    "Config",
+    "ConfigError",
+    "Limits",
+    "Mount",
+    "ProviderError",
+    "Result",
+    "Sandbox",
+    "SandboxLostError",
+    "SandyardError",
+    "SandyardWarning",
+    "__version__",
+]

@@ -1,0 +1,1 @@
+"""Isolation: sandboxes, their providers and the guest. Nothing here imports LangChain."""

@@ -1,0 +1,157 @@
+"""Runs one command through the channel, and turns its output into chunks and a `Result`."""
+
+import codecs
+import functools
+import os
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+from typing_extensions import TypedDict
+
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.config import Variables
+from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.guest.frames import DATA, STDERR
+from sandyard.sandboxes.guest.output import OutputBuffer, Tape
+from sandyard.sandboxes.results import Chunk, LimitName, Result
+from sandyard.sandboxes.section import explained
+from sandyard.sandboxes.session import RemotePath, Session, once
+from sandyard.sandboxes.units import parse_duration
+
+Command = str | Sequence[str | os.PathLike[str]]
+Input = str | bytes | AsyncIterable[bytes]
+
+_MOST_KEPT_IN_GUEST = 2 << 20  # More would eat into the sandbox's memory, so the host keeps it instead.
+_STREAM_NAMES: dict[int, Literal["stdout", "stderr"]] = {DATA: "stdout", STDERR: "stderr"}
+_Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+
+
+class Exit(TypedDict):
+    exit_code: Annotated[int, Field(ge=0, le=255)]
+    limit: LimitName | None
+    omitted: tuple[_Count, _Count]
+
+
+EXIT = TypeAdapter(Exit)
+_VARIABLES = TypeAdapter(Variables)
+
+
+async def run_command(
+    session: Session,
+    command: Command,
+    *,
+    timeout: float | str | None = None,
+    cwd: RemotePath | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: Input | None = None,
+    on_output: Callable[[Chunk], object] | None = None,
+    merge: bool = False,
+) -> Result:
+    """With `merge`, stderr goes down the same pipe as stdout, which keeps their exact order."""
+    limits = session.config.limits
+    seconds = limits.timeout if timeout is None else checked_duration("timeout", timeout)
+    transcript = Transcript(limits.output)
+
+    async def on_data(stream: int, data: bytes) -> None:
+        transcript.add(stream, data)
+        if on_output:
+            await portal.in_caller(functools.partial(on_output, transcript.chunk(stream, data)))
+
+    keep = None if on_output or limits.output > _MOST_KEPT_IN_GUEST else limits.output
+    arguments = describe(session, command, cwd, env)
+    arguments.update(timeout=seconds, keep=keep, stdin=stdin is not None, merge=merge)
+    with session.naming(arguments["cwd"]):
+        ending = await session.channel.call(
+            "run", arguments, EXIT, patience=seconds + 1, send=_input_stream(stdin), on_data=on_data
+        )
+    if on_output:
+        for chunk in transcript.last_chunks():
+            await portal.in_caller(functools.partial(on_output, chunk))
+    return transcript.result(ending)
+
+
+def describe(session: Session, command: Command, cwd: RemotePath | None, env: Mapping[str, str] | None) -> dict[str, Any]:
+    """Check what is to be run, and put it as the guest takes it."""
+    words = [command] if isinstance(command, str) else [os.fsdecode(word) for word in command]
+    if not words or any("\0" in word for word in words):
+        raise ConfigError("command: must be a string or a list of at least one, with no NUL character")
+    with explained("arguments", "env"):
+        variables = _VARIABLES.validate_python(dict(env)) if env else None
+    folder = None if cwd is None else session.absolute(cwd)
+    return {"command": command if isinstance(command, str) else words, "cwd": folder, "env": variables}
+
+
+def checked_duration(name: str, value: float | str) -> float:
+    try:
+        return parse_duration(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
+class Transcript:
+    """The output of one command, kept within `limit` bytes whatever the guest sends."""
+
+    def __init__(self, limit: int) -> None:
+        self._started = time.monotonic()
+        self._buffer = OutputBuffer(limit)
+        self._live = _decoders()
+
+    def add(self, stream: int, data: bytes) -> None:
+        self._buffer.add(stream, data)
+
+    def chunk(self, stream: int, data: bytes) -> Chunk:
+        return Chunk(_STREAM_NAMES[stream], self._live[stream].decode(data), data)
+
+    def last_chunks(self) -> list[Chunk]:
+        """The replacement for a character that the output ended in the middle of."""
+        rests = {stream: decoder.decode(b"", final=True) for stream, decoder in self._live.items()}
+        return [Chunk(_STREAM_NAMES[stream], text, b"") for stream, text in rests.items() if text]
+
+    def result(self, ending: Exit) -> Result:
+        buffer = self._buffer
+        omitted = {
+            stream: buffer.omitted[stream] + count for stream, count in zip(_STREAM_NAMES, ending["omitted"], strict=True)
+        }
+        truncated = any(omitted.values())
+        head, tail = (_decode(buffer.head), _decode(buffer.tail)) if truncated else (_decode(buffer.head, buffer.tail), [])
+
+        def text(*streams: int) -> str:
+            count = sum(omitted[stream] for stream in streams)
+            gap = [(streams[0], f"\n[... {count} bytes omitted ...]\n")] if count else []
+            return "".join(piece for stream, piece in (*head, *gap, *tail) if stream in streams)
+
+        return Result(
+            exit_code=ending["exit_code"],
+            stdout=text(DATA),
+            stderr=text(STDERR),
+            output=text(DATA, STDERR),
+            truncated=truncated,
+            duration=time.monotonic() - self._started,
+            limit=ending["limit"],
+        )
+
+
+def _decoders() -> dict[int, codecs.IncrementalDecoder]:
+    return {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in _STREAM_NAMES}
+
+
+def _decode(*tapes: Tape) -> list[tuple[int, str]]:
+    decoders = _decoders()
+    pieces = [(stream, decoders[stream].decode(data)) for tape in tapes for stream, data in tape.runs()]
+    return pieces + [(stream, decoder.decode(b"", final=True)) for stream, decoder in decoders.items()]
+
+
+def _input_stream(stdin: Input | None) -> AsyncIterator[bytes] | None:
+    if isinstance(stdin, AsyncIterable):
+        return _from_caller(aiter(stdin))
+    return None if stdin is None else once(stdin.encode() if isinstance(stdin, str) else stdin)
+
+
+async def _from_caller(source: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    def step() -> Awaitable[bytes | None]:
+        return anext(source, None)
+
+    while (chunk := await portal.in_caller(step)) is not None:
+        yield chunk

@@ -1,0 +1,199 @@
+"""The settings of a sandbox. `config_sources` reads them from files and the environment."""
+
+import os
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from sandyard.sandboxes.providers.registry import provider_class, require_provider
+from sandyard.sandboxes.section import Section, explained
+from sandyard.sandboxes.units import format_size, parse_duration, parse_size
+
+_MIN_MEMORY = 32 << 20
+_SYSTEM_FOLDERS = ["/dev", "/etc", "/proc", "/sys"]
+_SYSTEM_FOLDERS += [f"{root}/{name}" for root in ("", "/usr", "/usr/local") for name in ("bin", "sbin", "lib", "lib64")]
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("cannot hold a NUL character")
+    return text
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError(f'{path!r} must be an absolute path inside the sandbox, such as "/data"')
+    return posixpath.normpath("/" + _without_nul(path).lstrip("/"))
+
+
+def _mount_point(path: str) -> str:
+    for system in _SYSTEM_FOLDERS:
+        if f"{path}/".startswith(f"{system}/") or system.startswith(f"{path.rstrip('/')}/"):
+            raise ValueError(f"a mount at {path} would replace the sandbox's own {system}. Mount it at /data instead")
+    return path
+
+
+def _variable_name(name: str) -> str:
+    if not name or "=" in name:
+        raise ValueError("the name of a variable cannot be empty or hold '='")
+    return _without_nul(name)
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | os.PathLike) else value
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_without_nul)]
+SandboxPath = Annotated[Text, AfterValidator(_absolute)]
+Variables = dict[Annotated[str, AfterValidator(_variable_name)], Text]
+
+
+class Limits(Section):
+    """What one sandbox may use. `timeout` and `output` apply to each command."""
+
+    memory: Size = 1 << 30
+    cpus: Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0.01, le=4096)] = 1.0
+    pids: Annotated[int, Field(ge=16, le=1 << 22)] = 256
+    disk: Annotated[Size, Field(ge=1 << 20)] = 1 << 30
+    timeout: Duration = 120.0
+    output: Size = 1 << 20
+
+    @field_validator("memory")
+    @classmethod
+    def _enough_to_start(cls, memory: int) -> int:
+        if memory < _MIN_MEMORY:
+            raise ValueError(f'{format_size(memory)} is too little to start. Give "32m" or more, with its unit')
+        return memory
+
+
+class Mount(Section):
+    """A folder of the host, shown inside the sandbox. A writable one is created if it is missing."""
+
+    source: Path
+    read_only: bool = False
+
+    def __init__(self, source: str | os.PathLike[str] | None = None, read_only: bool = False, **fields: Any) -> None:
+        super().__init__(**{**({} if source is None else {"source": source}), "read_only": read_only, **fields})
+
+    # Positional arguments are for callers. Without this, pydantic would send validation through them too.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, given: Any) -> Any:
+        return {"source": given} if isinstance(given, str | os.PathLike) else given
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _anchor(cls, source: Any, info: ValidationInfo) -> Any:
+        if not isinstance(source, str | os.PathLike) or not _without_nul(os.fspath(source)).strip():
+            raise ValueError('must be the path of a folder, such as "./data"')
+        if os.fspath(source).endswith((":ro", ":rw")):
+            raise ValueError('a mode is not part of the path. Write { source = "./data", read_only = true }')
+        return (info.context or {}).get("folder", Path.cwd()) / os.path.expanduser(source)
+
+
+class Network(Section):
+    """By default there is none. `direct` gives the provider's ordinary network, with nothing filtered."""
+
+    allow: tuple[str, ...] = ()
+    direct: bool = False
+
+    @field_validator("allow")
+    @classmethod
+    def _no_allow_list(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        if hosts:
+            raise ValueError("this version cannot limit the network to some hosts. Leave it empty, or set direct = true")
+        return hosts
+
+
+class Config(BaseSettings, Section):
+    """Everything about a sandbox. `Config(...)` holds just what it is given; `Config.load()` reads the user's settings."""
+
+    model_config = SettingsConfigDict(env_prefix="SANDYARD_", env_nested_delimiter="__", env_ignore_empty=True)
+
+    provider: str = "auto"
+    image: Annotated[Text, Field(min_length=1)] | None = None
+    limits: Limits = Limits()
+    mounts: dict[Annotated[SandboxPath, AfterValidator(_mount_point)], Mount] = Field(default_factory=dict)
+    network: Network = Network()
+    env: Variables = Field(default_factory=dict, repr=False)
+    setup: tuple[Text, ...] = ()
+    workdir: SandboxPath = "/workspace"
+    providers: dict[str, dict[str, Any]] = Field(default_factory=dict, repr=False)
+
+    _files: tuple[Path, ...] = PrivateAttr(())  # where it was looked up, which no sandbox may write
+
+    def __init__(self, **fields: Any) -> None:
+        # BaseSettings would read the environment here, and keep relative paths from knowing their file.
+        Section.__init__(self, **fields)
+
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] | None = None) -> Self:
+        """Read the environment, then `.env`, then the file, the earlier beating the later key by key.
+
+        The file is `path`, or `SANDYARD_CONFIG`, or `sandyard.toml` in the current folder if there is one.
+        """
+        from sandyard.sandboxes.config_sources import read_layers
+
+        file, layers = read_layers(cls, path)
+        config = cls()
+        config._files = (file,)
+        for origin, folder, fields in layers:
+            config = config._with(fields, origin, folder)
+        return config
+
+    def merge(self, **fields: Any) -> Self:
+        """Return a copy with `fields` laid over it key by key. Tables may be models or plain dicts."""
+        return self._with(fields, "arguments", Path.cwd()) if fields else self
+
+    def _with(self, fields: Mapping[str, Any], origin: str, folder: Path) -> Self:
+        with explained(origin):
+            layer = self.model_validate(dict(fields), context={"folder": folder})
+        for name, options in layer.providers.items():
+            with explained(origin, "providers", name):
+                provider_class(name).Options.model_validate(options)
+        return self.model_copy(
+            update={key: _overlay(getattr(self, key), getattr(layer, key)) for key in layer.model_fields_set}
+        )
+
+    @field_validator("provider")
+    @classmethod
+    def _known_provider(cls, name: str) -> str:
+        return "auto" if name.strip().lower() == "auto" else require_provider(name)
+
+    @field_validator("providers")
+    @classmethod
+    def _known_providers(cls, tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        return {require_provider(name): {key.lower(): value for key, value in table.items()} for name, table in tables.items()}
+
+
+def resolve_config(config: Config | None, fields: Mapping[str, Any]) -> Config:
+    """What every entry point does with its `config` and its keyword arguments."""
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"config must be a Config, not {type(config).__name__}. To read a file, use Config.load(path)")
+    return (Config.load() if config is None else config).merge(**fields)
+
+
+def _overlay(base: Any, top: Any) -> Any:
+    if isinstance(top, dict) and isinstance(base, dict):
+        return base | {key: _overlay(base.get(key), value) for key, value in top.items()}
+    if isinstance(top, Limits | Network):
+        return base.model_copy(update={key: getattr(top, key) for key in top.model_fields_set})
+    return top

@@ -1,0 +1,25 @@
+"""What can go wrong. File failures raise the built-in `OSError` family instead, and a failed command is a `Result`."""
+
+
+class SandyardError(Exception):
+    """The root of Sandyard's own errors."""
+
+
+class ConfigError(SandyardError, ValueError):
+    """A setting or an argument is wrong. The message names it, where it came from, and the fix."""
+
+
+class ProviderError(SandyardError):
+    """A sandbox cannot be started or reached. The message names the fix."""
+
+
+class SandboxLostError(SandyardError):
+    """The sandbox is gone, and with it the files outside its mounts."""
+
+
+class SandyardWarning(UserWarning):
+    """Something was not done as asked: a default limit is not enforced, or a transfer left files out."""
+
+
+class ProviderUnavailableError(ProviderError):
+    """The provider cannot work on this machine at all, so `auto` may try the next."""

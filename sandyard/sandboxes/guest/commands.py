@@ -1,0 +1,225 @@
+"""Runs commands: their input and output, their timeout, and the limit that they hit."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+from contextlib import suppress
+from functools import partial
+
+from . import frames, kernel
+from .layout import which
+from .output import OutputBuffer
+from .spawn import spawn
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .layout import Layout
+    from .limits import Limits
+    from .link import Call
+    from .processes import Reaper
+    from .reactor import Reactor
+
+_F_GETPIPE_SZ = 1032
+_TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
+_EVICTED = b"sandyard: an earlier command's background processes used up the pids limit, and were stopped\n"
+
+
+class Runner:
+    """What all commands share."""
+
+    def __init__(self, reactor: Reactor, reaper: Reaper, limits: Limits, layout: Layout) -> None:
+        self.reactor, self.reaper, self.limits, self.layout = reactor, reaper, limits, layout
+        self.shell = which("bash", layout.environment) or which("sh", layout.environment) or "/bin/sh"
+        self.no_input = os.open(os.devnull, os.O_RDONLY)
+
+    def enter(self, folder: str | None) -> None:
+        """Make `folder` current, for the next process to inherit. The guest's own paths are all absolute."""
+        if not os.path.isdir(self.layout.workdir):
+            self.layout.furnish()
+            with suppress(OSError):
+                os.makedirs(self.layout.workdir, exist_ok=True)
+        os.chdir(folder or self.layout.workdir)
+
+
+class Command:
+    """A command ends when its first process does. What that leaves behind lives on, unless the command is stopped.
+
+    With `keep`, output is capped here and sent at the end. Without it, all is sent as it comes, and a host that is
+    slow to take it slows the command.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        call: Call,
+        *,
+        command: str | list[str],
+        timeout: float | None,
+        keep: int | None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        stdin: bool = False,
+        merge: bool = False,
+    ) -> None:
+        self._runner, self._call = runner, call
+        self._reactor, self._limits = runner.reactor, runner.limits
+        self._command, self._timeout, self._cwd = command, timeout, cwd
+        self._environment = {**runner.layout.environment, **(env or {})}
+        self._wants_input, self._merge = stdin, merge
+        self._buffer = OutputBuffer(keep) if keep else None
+        self._outputs: dict[int, int] = {}  # the kind of frame for each pipe
+        self._input: int | None = None
+        self._unwritten = b""
+        self._paused = self._timed_out = self._exited = False
+        self._mark = 0
+        self._hits_before: dict[str, int] = {}
+
+    def start(self) -> None:
+        self._runner.enter(self._cwd)
+        self._hits_before = self._limits.hits()
+        self._mark = kernel.next_mark()
+        stdio = self._open_pipes()
+        try:
+            pid = self._spawn(stdio)
+        except OSError as error:
+            self._refuse(error)
+            return
+        finally:
+            for fd in set(stdio) - {self._runner.no_input}:
+                os.close(fd)
+        self._runner.reaper.expect(pid, self._on_exit)
+        self._limits.running.add(self._mark)
+        self._limits.watch()
+        self._call.on_change = self._on_host
+        if self._timeout:
+            self._reactor.later(self._timeout, self._on_timeout)
+
+    def _open_pipes(self) -> tuple[int, int, int]:
+        stdin = self._runner.no_input
+        if self._wants_input:
+            stdin, self._input = os.pipe()
+            os.set_blocking(self._input, False)
+        stdout = self._open_output(frames.DATA)
+        return stdin, stdout, stdout if self._merge else self._open_output(frames.STDERR)
+
+    def _open_output(self, kind: int) -> int:
+        ours, theirs = os.pipe()
+        os.set_blocking(ours, False)
+        self._outputs[ours] = kind
+        self._reactor.on_readable(ours, partial(self._on_output, ours))
+        return theirs
+
+    def _spawn(self, stdio: tuple[int, int, int]) -> int:
+        attempt = partial(spawn, self._command, self._environment, self._runner.shell, stdio)
+        try:
+            return attempt()
+        except FileNotFoundError:
+            self._runner.layout.furnish()
+        except BlockingIOError:
+            if not self._limits.evict_hoarder():
+                raise
+            self._emit(frames.STDERR, _EVICTED)
+            self._hits_before = self._limits.hits()
+        return attempt()
+
+    def _refuse(self, error: OSError) -> None:
+        """Report a program that cannot start as a shell would."""
+        if error.errno == errno.EAGAIN:
+            self._limits.record("pids")
+        program = self._runner.shell if isinstance(self._command, str) else self._command[0]
+        self._emit(frames.STDERR, os.fsencode(f"{program}: {error.strerror}\n"))
+        self._close_input()
+        self._exited = True
+        self._finish(_NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN)
+
+    def _on_host(self) -> None:
+        if self._call.cancelled:
+            self._runner.reaper.kill_marked({self._mark})
+        self._feed()
+        self._pause(self._call.is_congested and not self._exited)
+
+    def _on_timeout(self) -> None:
+        self._timed_out = True
+        self._runner.reaper.kill_marked({self._mark})
+
+    def _feed(self) -> None:
+        while self._input is not None:
+            chunk = self._unwritten or self._call.take()
+            if chunk is None:
+                self._reactor.forget(self._input)
+                return
+            try:
+                self._unwritten = chunk[os.write(self._input, chunk) :]
+            except BlockingIOError:
+                self._unwritten = chunk
+                self._reactor.on_writable(self._input, self._feed)
+                return
+            except BrokenPipeError:
+                chunk = b""
+            if not chunk:
+                self._close_input()
+
+    def _close_input(self) -> None:
+        if self._input is not None:
+            self._reactor.forget(self._input)
+            os.close(self._input)
+            self._input = None
+
+    def _on_output(self, fd: int) -> None:
+        # After the end, pipes are still emptied, so that a background process can go on printing.
+        data = self._read(fd, 64 << 10)
+        if data and not self._exited:
+            self._emit(self._outputs[fd], data)
+            self._pause(self._call.is_congested)
+
+    def _read(self, fd: int, size: int) -> bytes:
+        try:
+            data = os.read(fd, size)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self._reactor.forget(fd)
+            os.close(fd)
+            del self._outputs[fd]
+        return data
+
+    def _emit(self, kind: int, data: bytes) -> None:
+        if self._buffer:
+            self._buffer.add(kind, data)
+        else:
+            self._call.push(kind, data)
+
+    def _pause(self, paused: bool) -> None:
+        if paused != self._paused:
+            self._paused = paused
+            for fd in self._outputs:
+                if paused:
+                    self._reactor.forget(fd)
+                else:
+                    self._reactor.on_readable(fd, partial(self._on_output, fd))
+
+    def _on_exit(self, code: int, peak_memory: int) -> None:
+        self._reactor.cancel(self._on_timeout)
+        self._close_input()
+        for fd, kind in list(self._outputs.items()):
+            self._emit(kind, self._read(fd, fcntl.fcntl(fd, _F_GETPIPE_SZ)))
+        self._exited = True
+        self._pause(False)
+        self._limits.settle(code != 0, peak_memory, partial(self._finish, _TIMED_OUT if self._timed_out else code))
+
+    def _finish(self, code: int) -> None:
+        hit = [name for name, count in self._limits.hits().items() if count > self._hits_before[name]]
+        if "pids" in hit:
+            self._runner.reaper.kill_marked({self._mark})  # or nothing more could start
+        if self._timed_out:
+            hit.append("timeout")
+        self._limits.running.discard(self._mark)
+        omitted = [0, 0]
+        if self._buffer:
+            for tape in (self._buffer.head, self._buffer.tail):
+                for kind, data in tape.runs():
+                    self._call.push(kind, data)
+            omitted, self._buffer = list(self._buffer.omitted.values()), None
+        self._call.reply({"exit_code": code, "limit": hit[0] if hit else None, "omitted": omitted})

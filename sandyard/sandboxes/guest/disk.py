@@ -1,0 +1,164 @@
+"""Enforces the disk limit by measuring, where the root file system has no size of its own."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import threading
+import time
+from contextlib import ExitStack, suppress
+from queue import SimpleQueue
+
+from . import processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from .reactor import Callback, Reactor
+
+_BLOCK = 4096
+_SLACK = 256 << 10  # growth that is overlooked while over the limit, so that a command can clean up
+_RUNAWAY = 4 << 30  # so far past the limit that the sandbox is ended
+_REST_FACTOR = 50  # routine measurements take at most one part in this many of the time
+_MIN_REST = 5.0
+
+
+class DiskWatch:
+    """Usage is the size of every file outside the mounts that was made or changed since the start.
+
+    Measuring walks the whole tree, so it is put off until the underlying disk, which the host shares, has changed by
+    enough for the limit to be within reach. `stop` is told whether the sandbox was over the limit already.
+    """
+
+    def __init__(self, reactor: Reactor, limit: int, mounts: list[str], stop: Callable[[bool], None]) -> None:
+        self._reactor, self._limit, self._stop = reactor, limit, stop
+        self._skipped = {"/proc", "/sys", "/dev", *mounts}
+        self._since = os.stat("/").st_ctime_ns  # The layout has just touched it, by the file system's own clock.
+        self._usage = 0
+        self._free = _free_bytes()
+        self._churn = 0  # all change of the underlying disk so far, in either direction
+        self._churn_when_measured = 0
+        self._routine_due = time.monotonic() + _MIN_REST
+        self._measuring = threading.Lock()
+        self._requests: SimpleQueue[Callback | None] = SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def poll(self) -> None:
+        if self._requests.empty() and self._is_due():
+            self._requests.put(None)
+
+    def settle(self, then: Callback) -> None:
+        """Call `then` once it is known whether the limit has been passed."""
+        if self._usage + self._unseen() > self._ceiling():
+            self._requests.put(then)
+        else:
+            then()
+
+    def admit(self, size: int) -> bool:
+        if self._usage + self._unseen() + size > self._limit:
+            self._measure()
+        return self._usage + size <= self._limit
+
+    def _is_due(self) -> bool:
+        unseen = self._unseen()
+        return self._usage + unseen > self._ceiling() or (unseen > 0 and time.monotonic() > self._routine_due)
+
+    def _unseen(self) -> int:
+        free = _free_bytes()
+        self._churn += abs(free - self._free)
+        self._free = free
+        return self._churn - self._churn_when_measured
+
+    def _ceiling(self) -> int:
+        return self._limit if self._usage <= self._limit else self._usage + _SLACK
+
+    def _serve(self) -> None:
+        while True:
+            then = self._requests.get()
+            if self._is_due():
+                self._measure()
+            if then:
+                self._reactor.soon(then)
+
+    def _measure(self) -> None:
+        with self._measuring:
+            started = time.monotonic()
+            if not self._count(up_to=self._ceiling()):
+                self._stop_writers()
+                if not self._count(up_to=2 * self._limit + _RUNAWAY):
+                    os.write(2, b"it went far past its disk limit\n")
+                    os._exit(1)
+            self._routine_due = time.monotonic() + max(_MIN_REST, (time.monotonic() - started) * _REST_FACTOR)
+
+    def _count(self, up_to: int) -> bool:
+        """Record the usage, unless it is more than `up_to`."""
+        self._unseen()
+        churn, total = self._churn, 0
+        linked = set()
+        try:
+            for info in self._changed_files():
+                if info.st_ino not in linked:
+                    total += max(info.st_blocks * 512, _BLOCK)
+                if info.st_nlink != 1:
+                    linked.add(info.st_ino)
+                if total > up_to:
+                    return False
+        except OSError:
+            return False  # A tree too deep to walk could hide any amount.
+        self._usage, self._churn_when_measured = total, churn
+        return True
+
+    def _stop_writers(self) -> None:
+        stopped = threading.Event()
+        self._reactor.soon(lambda: self._stop(self._usage > self._limit))
+        self._reactor.soon(stopped.set)
+        stopped.wait()
+
+    def _changed_files(self) -> Iterator[os.stat_result]:
+        yield from _deleted_but_open()
+        changed, unchanged = ["/"], []  # Changed folders go first: a writer is most likely there.
+        with ExitStack() as restore:
+            while changed or unchanged:
+                for path, info in _entries((changed or unchanged).pop()):
+                    if path in self._skipped:
+                        continue
+                    is_changed = info.st_ctime_ns >= self._since
+                    if is_changed:
+                        yield info
+                    if stat.S_ISDIR(info.st_mode):
+                        (changed if is_changed else unchanged).append(path)
+                        if is_changed and ~info.st_mode & 0o500:
+                            _chmod(path, info.st_mode | 0o500)
+                            restore.callback(_chmod, path, info.st_mode)
+
+
+def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as entries:
+        for entry in entries:
+            try:
+                yield entry.path, entry.stat(follow_symlinks=False)
+            except OSError as error:
+                if error.errno == errno.ENAMETOOLONG:
+                    raise
+
+
+def _deleted_but_open() -> Iterator[os.stat_result]:
+    root = os.stat("/").st_dev
+    for pid in processes.pids():
+        with suppress(OSError):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                info = os.stat(f"/proc/{pid}/fd/{fd}")
+                if info.st_nlink == 0 and info.st_dev == root:
+                    yield info
+
+
+def _chmod(path: str, mode: int) -> None:
+    with suppress(OSError):
+        os.chmod(path, mode & 0o1777)
+
+
+def _free_bytes() -> int:
+    disk = os.statvfs("/")
+    return disk.f_bfree * disk.f_frsize

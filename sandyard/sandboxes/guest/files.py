@@ -1,0 +1,132 @@
+"""The file operations. The guest serves them for the sandbox and the host for a mount, so the two answer alike."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+import time
+from functools import partial
+
+from . import text
+from .frames import MAX_CHUNK
+from .tree import failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import Any, Protocol
+
+    from .search import Search
+    from .tree import Place, Tree
+
+    class Stream(Protocol):
+        """The bytes that go with an operation. Each method raises once the caller has given up."""
+
+        def read(self) -> bytes: ...
+        def write(self, data: bytes) -> None: ...
+        def check(self) -> None: ...
+
+
+MAX_EDIT = 16 << 20
+_SEEK_SECONDS = 20
+
+
+class Files:
+    """Each public method is an operation. `has_room` is asked before each chunk is written to a place."""
+
+    def __init__(self, tree: Tree, has_room: Callable[[Place, int], bool] = lambda place, size: True) -> None:
+        self._tree, self._has_room = tree, has_room
+        self._editing = threading.Lock()
+
+    def get(self, stream: Stream, path: str, max_size: int) -> None:
+        with self._tree.locate(path) as place, place.open() as file:
+            size = os.fstat(file.fileno()).st_size
+            for chunk in iter(partial(file.read, MAX_CHUNK), b""):
+                if max(size, file.tell()) > max_size:
+                    raise failure(errno.EFBIG, f"The file is larger than the limit of {max_size} bytes")
+                stream.write(chunk)
+
+    def put(self, stream: Stream, path: str) -> None:
+        with self._tree.locate(path, create=True) as place:
+            place.write(self._admit(place, iter(stream.read, b"")))
+
+    def read(self, stream: Stream, path: str, offset: int, limit: int, binary: bool) -> dict[str, Any]:
+        """Send a page of a text file, or the whole of a small binary one."""
+        deadline = time.monotonic() + _SEEK_SECONDS
+
+        def check() -> None:
+            stream.check()
+            if time.monotonic() > deadline:
+                raise failure(errno.EFBIG, f"The line was not reached in {_SEEK_SECONDS} seconds; use the shell")
+
+        with self._tree.locate(path) as place, place.open() as file:
+            binary = b"\0" in file.read(8192) or binary
+            file.seek(0)
+            if binary:
+                content = file.read(text.MAX_PAGE + 1)
+                if len(content) > text.MAX_PAGE:
+                    raise failure(errno.EFBIG, f"Binary file exceeds maximum preview size of {text.MAX_PAGE} bytes")
+                page: dict[str, Any] = {"lines": 0, "total": None, "cut": False}
+            else:
+                content, page = text.read_page(file, offset, limit, check)
+        stream.write(content)
+        return {**page, "binary": binary}
+
+    def edit(self, stream: Stream, path: str, old: str, new: str, everywhere: bool) -> int:
+        with self._editing, self._tree.locate(path) as place:
+            with place.open() as file:
+                if os.fstat(file.fileno()).st_size > MAX_EDIT:
+                    raise failure(errno.EFBIG, f"The file is larger than the limit of {MAX_EDIT} bytes; use the shell")
+                content = file.read(MAX_EDIT + 1)
+            content, count = text.replace(content, old.encode(), new.encode(), everywhere, MAX_EDIT)
+            place.write(self._admit(place, iter([content])))
+        return count
+
+    def delete(self, stream: Stream, path: str) -> None:
+        with self._tree.locate(path, follow=False) as place:
+            place.delete(stream.check)
+
+    def holds(self, stream: Stream, path: str, names: list[str]) -> bool:
+        """Whether a folder has all of `names`, or is empty if there are none."""
+        with self._tree.locate(path) as place, place.listing() as (_, entries):
+            return {entry.name for entry in entries}.issuperset(names) if names else not entries
+
+    def ls(self, stream: Stream, path: str, skip: list[str]) -> dict[str, Any]:
+        return self._search(stream, skip).ls(path)
+
+    def glob(self, stream: Stream, path: str, pattern: str, skip: list[str], under: str) -> dict[str, Any]:
+        return self._search(stream, skip, under).glob(path, pattern)
+
+    def grep(
+        self, stream: Stream, path: str, text: str, pattern: str | None, max_count: int | None, skip: list[str], under: str
+    ) -> dict[str, Any]:
+        return self._search(stream, skip, under).grep(path, text, pattern, max_count)
+
+    def pack(self, stream: Stream, path: str, max_size: int) -> list[str]:
+        from . import archive
+
+        tally = archive.Tally(max_size)
+        with self._tree.locate(path) as place:
+            for chunk in archive.pack(place, tally):
+                stream.write(chunk)
+        return tally.left_out
+
+    def unpack(self, stream: Stream, path: str, name: str | None) -> None:
+        """`name` is given for a single file, which goes inside `path` if that is a folder."""
+        from . import archive
+
+        with self._tree.locate(self._tree.destination(path, name), create=True) as place:
+            chunks = iter(stream.read, b"")
+            archive.unpack(chunks, place, archive.Tally(), trusted=True, admit=partial(self._admit, place))
+
+    def _search(self, stream: Stream, skip: list[str], under: str = "") -> Search:
+        from .search import Search
+
+        return Search(self._tree, stream.check, skip, under)
+
+    def _admit(self, place: Place, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            if not self._has_room(place, len(chunk)):
+                raise failure(errno.ENOSPC)
+            yield chunk

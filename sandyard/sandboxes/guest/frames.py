@@ -1,0 +1,90 @@
+"""The wire format: length-prefixed frames, each belonging to one call.
+
+A call opens with the host's `REQUEST` and closes with the guest's `REPLY` or `ERROR`, whose bodies are JSON. Between
+them either side may send raw bytes, but only as far as the other has given `CREDIT`, so no call can hold up the rest.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+REQUEST, REPLY, ERROR, DATA, STDERR, END, CREDIT, CANCEL = range(1, 9)
+
+MAX_REQUEST = 32 << 20
+MAX_REPLY = 4 << 20
+MAX_CHUNK = 128 << 10
+WINDOW = 512 << 10
+FILE_WORKERS = 4
+
+_PREFIX = struct.Struct("!BII")  # kind, call, length of the body
+_CHUNK_OVERHEAD = 64
+
+
+class ProtocolError(Exception):
+    """The other end sent something that the format does not allow."""
+
+
+def encode(kind: int, call: int, body: bytes = b"") -> bytes:
+    return _PREFIX.pack(kind, call, len(body)) + body
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def chunks(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + MAX_CHUNK] for start in range(0, len(data), MAX_CHUNK))
+
+
+def cost(chunk: bytes) -> int:
+    """The credit that a chunk uses. The fixed part keeps a flood of tiny chunks within the window too."""
+    return len(chunk) + _CHUNK_OVERHEAD
+
+
+class Receipts:
+    """Counts consumed chunks, so that credit goes back in a few large frames."""
+
+    def __init__(self) -> None:
+        self._owed = 0
+
+    def add(self, chunk: bytes) -> int:
+        """Return the credit to send now, which is usually none."""
+        self._owed += cost(chunk)
+        if self._owed < WINDOW // 2:
+            return 0
+        owed, self._owed = self._owed, 0
+        return owed
+
+
+class Decoder:
+    """Turns a byte stream, cut anywhere, into frames. A bad frame is refused on its prefix, before its body is kept."""
+
+    def __init__(self, max_json: int) -> None:
+        self._buffer = bytearray()
+        self._max_body = {DATA: MAX_CHUNK, STDERR: MAX_CHUNK, END: 0, CANCEL: 0, CREDIT: 4}
+        self._max_body.update(dict.fromkeys((REQUEST, REPLY, ERROR), max_json))
+
+    def feed(self, data: bytes) -> list[tuple[int, int, bytes]]:
+        """Return the `(kind, call, body)` of each frame that `data` completes."""
+        self._buffer += data
+        complete = []
+        start = 0
+        with memoryview(self._buffer) as view:
+            while len(view) - start >= _PREFIX.size:
+                kind, call, length = _PREFIX.unpack_from(view, start)
+                if kind not in self._max_body:
+                    raise ProtocolError(f"a frame of unknown kind {kind}")
+                if length > self._max_body[kind]:
+                    raise ProtocolError(f"a frame of {length} bytes, over the limit of {self._max_body[kind]}")
+                end = start + _PREFIX.size + length
+                if end > len(view):
+                    break
+                complete.append((kind, call, bytes(view[end - length : end])))
+                start = end
+        del self._buffer[:start]
+        return complete

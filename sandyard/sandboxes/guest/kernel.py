@@ -1,0 +1,67 @@
+"""The calls into Linux that `os` does not offer: privileges, the seccomp filter, and marks."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import resource
+import struct
+from contextlib import suppress
+
+from . import seccomp, syscalls
+
+_PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
+_SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_TSYNC = 1, 1
+_CAPABILITY_VERSION_3 = 0x20080522
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_machine = os.uname().machine
+_numbers = syscalls.numbers(_machine)
+_password = int.from_bytes(os.urandom(8), "little")
+
+
+def give_up_privileges(uid: int, gid: int) -> None:
+    """Become that user, with no capability and no way to gain one. Call this before any thread starts."""
+    if os.getuid() == 0:
+        for capability in range(64):
+            with suppress(OSError):  # past the last one that this kernel knows
+                _call(_libc.prctl, _PR_CAPBSET_DROP, capability, 0, 0, 0)
+        os.setgroups([])
+        os.setgid(gid)
+        os.setuid(uid)
+    _call(_libc.syscall, _numbers["capset"], struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+    _call(_libc.prctl, _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    # Commands run as the same user. This keeps them out of the guest's memory and descriptors.
+    _call(_libc.prctl, _PR_SET_DUMPABLE, 0, 0, 0, 0)
+    _call(_libc.prctl, _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def install_filter() -> None:
+    """Put every thread, and all that they will start, under the filter. Call this after the last thread starts."""
+    threads = [int(name) for name in os.listdir("/proc/self/task")]
+    program = seccomp.build(_machine, range(min(threads), max(threads) + 1), _password)
+    instructions = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    _call(_libc.syscall, _numbers["seccomp"], _SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_TSYNC, header)
+
+
+def next_mark() -> int:
+    """Return a new mark, which the next process to start will carry and hand to all its descendants.
+
+    A mark is a hard `RLIMIT_LOCKS`. Linux no longer enforces that limit, `setsid`, `fork` and `exec` all keep it, and
+    the filter lets nobody else change it.
+    """
+    current = mark_of(0)
+    mark = (current if current > 0 else 1 << 31) - 1
+    _call(_libc.syscall, _numbers["prlimit64"], 0, seccomp.RLIMIT_LOCKS, struct.pack("QQ", mark, mark), 0, _password)
+    return mark
+
+
+def mark_of(pid: int) -> int:
+    return resource.prlimit(pid, seccomp.RLIMIT_LOCKS)[1]
+
+
+def _call(function: ctypes._NamedFuncPointer, *arguments: int | bytes) -> None:
+    if function(*(ctypes.c_ulong(value) if isinstance(value, int) else value for value in arguments)) != 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))

@@ -1,0 +1,112 @@
+"""Makes a bare root convenient: a user with a name and a home, writable folders, `localhost` and `python`."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_DEFAULT_ID = 1000
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class Layout:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.workdir: str = settings["workdir"]
+        self._mounts: list[str] = settings["mounts"]
+        self._links: dict[str, str] = settings["links"]
+        self.uid, self.gid, self._name, self._home = _choose_user(settings["user"])
+        self.environment: dict[str, str] = {
+            "LANG": "C.UTF-8",
+            "PIP_BREAK_SYSTEM_PACKAGES": "1",  # There is no system here worth guarding from pip.
+            "PYTHONUNBUFFERED": "1",  # Otherwise a program that is stopped loses what it printed.
+            **os.environ,
+            "PATH": f"{self._home}/.local/bin:{os.environ.get('PATH', _DEFAULT_PATH)}",
+            "HOME": self._home,
+            "USER": self._name,
+            **settings["env"],
+        }
+        self.environment.pop("PWD", None)
+
+    def furnish(self) -> None:
+        """Create whatever is missing, as far as that is allowed. It also mends a sandbox after `rm -rf /*`."""
+        for path, target in self._links.items():
+            with suppress(OSError):
+                os.symlink(target, path)
+        for folder in ("/", "/tmp", "/var/tmp"):
+            with suppress(OSError):
+                os.makedirs(folder, exist_ok=True)
+                os.chmod(folder, 0o1777)
+        for folder in (self.workdir, self._home, f"{self._home}/.local", f"{self._home}/.local/bin"):
+            self._provide_folder(folder)
+        if not any(row[2] == str(self.uid) for row in _table("/etc/passwd")):
+            _append("/etc/passwd", f"{self._name}:x:{self.uid}:{self.gid}::{self._home}:/bin/sh")
+        if not any(row[2] == str(self.gid) for row in _table("/etc/group")):
+            _append("/etc/group", f"{self._name}:x:{self.gid}:")
+        if "localhost" not in _read("/etc/hosts"):
+            _append("/etc/hosts", f"127.0.0.1 localhost {os.uname().nodename}\n::1 ip6-localhost")
+        for name in ("python", "pip"):
+            versioned = which(f"{name}3", self.environment)
+            if versioned and not which(name, self.environment) and not self._is_mounted(self._home):
+                with suppress(OSError):
+                    os.symlink(versioned, f"{self._home}/.local/bin/{name}")
+
+    def _provide_folder(self, folder: str) -> None:
+        with suppress(OSError):
+            if not self._is_mounted(folder):
+                os.makedirs(folder, exist_ok=True)
+                os.chown(folder, self.uid, self.gid)
+
+    def _is_mounted(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{mount}/") for mount in self._mounts)
+
+
+def which(name: str, environment: dict[str, str]) -> str | None:
+    for folder in environment.get("PATH", _DEFAULT_PATH).split(":"):
+        path = os.path.join(folder, name)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    return None
+
+
+def _choose_user(wanted: str) -> tuple[int, int, str, str]:
+    """Return the uid, gid, name and home for Docker's `user[:group]`. Root is chosen by `0:0` exactly, and never else."""
+    if os.getuid() != 0:
+        wanted = f"{os.getuid()}:{os.getgid()}"
+    user, _, group = wanted.partition(":")
+    account = next((row for row in _table("/etc/passwd", 6) if user in (row[0], row[2])), None)
+    uid = int(account[2]) if account else int(user) if user.isdigit() else 0
+    if uid == 0 and wanted != "0:0":
+        return _choose_user(f"{_DEFAULT_ID}:{_DEFAULT_ID}")
+    named_groups = {row[0]: row[2] for row in _table("/etc/group")}
+    gid = int(group if group.isdigit() else named_groups.get(group) or (account[3] if account else uid))
+    if account and account[5] != "/" and os.path.isdir(account[5]):
+        return uid, gid, account[0], account[5]
+    return uid, gid, account[0] if account else "sandbox", "/home/sandbox"
+
+
+def _table(path: str, columns: int = 3) -> list[list[str]]:
+    return [row for row in (line.split(":") for line in _read(path).splitlines()) if len(row) >= columns]
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace", opener=_without_waiting) as file:
+            return file.read(1 << 20)
+    except OSError:
+        return ""
+
+
+def _append(path: str, line: str) -> None:
+    separator = "" if _read(path)[-1:] in ("", "\n") else "\n"
+    with suppress(OSError):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "a", opener=_without_waiting) as file:
+            file.write(f"{separator}{line}\n")
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK, 0o644)  # A command may have left a FIFO there.

@@ -1,0 +1,180 @@
+"""Tells which limit a sandbox has hit, and enforces by polling those that the kernel does not."""
+
+from __future__ import annotations
+
+import os
+import resource
+from collections import Counter
+from contextlib import suppress
+
+from . import processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .processes import Reaper
+    from .reactor import Callback, Reactor
+
+_POLL_SECONDS = 0.05
+_NEARLY_FULL = 16 << 10
+_RLIMIT_HEADROOM = 2 << 30
+
+# Where cgroup v1 and v2 count the times that a limit was hit.
+_KERNEL_COUNTERS = {
+    "memory": (b"oom_kill", ("memory/memory.oom_control", "memory.events")),
+    "pids": (b"max", ("pids/pids.events", "pids.events")),
+}
+
+
+class Limits:
+    """Counts hits of each limit. A command compares the counts from before and after it."""
+
+    def __init__(self, reactor: Reactor, reaper: Reaper, settings: dict[str, Any]) -> None:
+        self.running: set[int] = set()  # the marks of commands that have not ended
+        self._reactor, self._reaper = reactor, reaper
+        self._memory: int = settings["limits"]["memory"]
+        self._pids: int = settings["limits"]["pids"]
+        self._kept_here: list[str] = settings["enforce"]
+        self._hits: Counter[str] = Counter()
+        self._counters = _open_counters()
+        self._known: set[int] = set()
+        self._pids_hits_seen = 0
+        self._disk = None
+        if "disk" in self._kept_here:
+            from .disk import DiskWatch
+
+            self._disk = DiskWatch(reactor, settings["limits"]["disk"], settings["mounts"], self._stop_writers)
+        if "memory" in self._kept_here:
+            # Far enough above the limit for polling to come first and name it, yet a bound on a sudden burst.
+            _lower_rlimit(resource.RLIMIT_DATA, self._memory + _RLIMIT_HEADROOM)
+        self._guest_threads = 0
+        self._was_full = False
+
+    def seal(self) -> None:
+        """Call once, when the guest has started all its threads."""
+        self._guest_threads = len(os.listdir("/proc/self/task"))
+        if "pids" in self._kept_here:
+            _lower_rlimit(resource.RLIMIT_NPROC, self._pids)
+
+    def hits(self) -> dict[str, int]:
+        counts = {name: self._hits[name] for name in ("memory", "pids", "disk")}
+        for name, fd in self._counters.items():
+            words = os.pread(fd, 4096, 0).split()
+            counts[name] += int(dict(zip(words[::2], words[1::2])).get(_KERNEL_COUNTERS[name][0], 0))
+        return counts
+
+    def record(self, limit: str) -> None:
+        self._hits[limit] += 1
+
+    def watch(self) -> None:
+        """Poll from now until the sandbox has no process left."""
+        self._reactor.later(_POLL_SECONDS, self._poll)
+
+    def settle(self, failed: bool, peak_memory: int, then: Callback) -> None:
+        """Bring the counts up to date at the end of a command, and call `then`."""
+        if "memory" in self._kept_here and peak_memory > self._memory:
+            self.record("memory")
+        self._check_tasks()
+        if self._disk:
+            self._disk.settle(then)
+        else:
+            self._check_full(again=failed)
+            then()
+
+    def admit(self, size: int) -> bool:
+        """Whether the guest itself may write `size` more bytes outside the mounts. Any thread may ask."""
+        return self._disk.admit(size) if self._disk else True
+
+    def evict_hoarder(self) -> bool:
+        """Kill the leftovers of a finished command if they hold much of the pids limit, as a fork bomb's do."""
+        tasks: Counter[int | None] = Counter()
+        for pid, threads, _ in processes.census():
+            tasks[processes.mark_of(pid)] += threads
+        for mark, count in tasks.most_common(1):
+            if mark not in self.running and count >= self._pids // 3:
+                self._reaper.kill_marked({mark})
+                return True
+        return False
+
+    def _poll(self) -> None:
+        alive = set(processes.pids())
+        for pid in alive - self._known:
+            processes.offer_to_oom_killer(pid)
+        self._known = alive
+        if "memory" in self._kept_here:
+            self._check_memory()
+        self._check_tasks()
+        pids_hits = self.hits()["pids"]
+        if pids_hits > self._pids_hits_seen:
+            self._pids_hits_seen = pids_hits
+            self.evict_hoarder()
+        if self._disk:
+            self._disk.poll()
+        else:
+            self._check_full(again=False)
+        if self._reaper.has_children:
+            self.watch()
+
+    def _check_memory(self) -> None:
+        resident = {pid: size for pid, _, size in processes.census()}
+        room = self._memory - _bytes_used("/") - _bytes_used("/dev/shm")
+        if sum(resident.values()) <= room:
+            return
+        # Resident sizes count shared pages once for each process; the exact figure is slow, so it comes second.
+        exact = sorted((_proportional_size(pid, size), pid) for pid, size in resident.items())
+        while exact and sum(size for size, _ in exact) > room:
+            processes.kill(exact.pop()[1])
+            self.record("memory")
+
+    def _check_tasks(self) -> None:
+        # An rlimit keeps no count of refusals. The process that was refused may have ended since, hence the margin.
+        if "pids" in self._kept_here:
+            tasks = self._guest_threads + sum(threads for _, threads, _ in processes.census())
+            if tasks >= self._pids - 2:
+                self.record("pids")
+
+    def _check_full(self, again: bool) -> None:
+        """Count the root filling up. While it stays full, only a command that fails counts `again`."""
+        root = os.statvfs("/")
+        is_full = root.f_bavail * root.f_frsize < _NEARLY_FULL
+        if is_full and (again or not self._was_full):
+            self.record("disk")
+        self._was_full = is_full
+
+    def _stop_writers(self, was_over: bool) -> None:
+        """Suspect the running commands first, and background processes when that cannot be, or was not, enough."""
+        self.record("disk")
+        suspects: set[int | None] = {*self.running}
+        if was_over or not suspects:
+            suspects.update(map(processes.mark_of, processes.pids()))
+        self._reaper.kill_marked(suspects)
+
+
+def _open_counters() -> dict[str, int]:
+    counters = {}
+    for name, (_, paths) in _KERNEL_COUNTERS.items():
+        for path in paths:
+            with suppress(OSError):
+                counters[name] = os.open(f"/sys/fs/cgroup/{path}", os.O_RDONLY)
+    return counters
+
+
+def _lower_rlimit(which: int, value: int) -> None:
+    hard = resource.getrlimit(which)[1]
+    value = value if hard == resource.RLIM_INFINITY else min(value, hard)
+    resource.setrlimit(which, (value, value))
+
+
+def _bytes_used(path: str) -> int:
+    usage = os.statvfs(path)
+    return (usage.f_blocks - usage.f_bfree) * usage.f_frsize
+
+
+def _proportional_size(pid: int, otherwise: int) -> int:
+    try:
+        with open(f"/proc/{pid}/smaps_rollup", "rb") as rollup:
+            words = rollup.read().split()
+        return int(words[words.index(b"Pss:") + 1]) * 1024
+    except (OSError, ValueError):
+        return otherwise

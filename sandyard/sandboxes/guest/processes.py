@@ -1,0 +1,108 @@
+"""Finds, measures, reaps and kills the processes of a sandbox."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from contextlib import suppress
+from functools import partial
+
+from . import kernel
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+
+    from .reactor import Reactor
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_KILL_PATIENCE = 2.0
+
+
+def pids() -> list[int]:
+    """Every process but the guest."""
+    guest = os.getpid()
+    return [pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pid != guest]
+
+
+def census() -> Iterator[tuple[int, int, int]]:
+    """Yield the id, number of threads and resident bytes of each process."""
+    for pid in pids():
+        try:
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+                fields = stat.read(4096).rpartition(b")")[2].split()
+            yield pid, max(int(fields[17]), 1), int(fields[21]) * _PAGE
+        except (OSError, IndexError):
+            continue
+
+
+def mark_of(pid: int) -> int | None:
+    try:
+        return kernel.mark_of(pid)
+    except OSError:
+        return None
+
+
+def kill(pid: int) -> None:
+    with suppress(OSError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def offer_to_oom_killer(pid: int) -> None:
+    """Make the kernel pick this process, and not the guest, when memory runs out."""
+    with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as score:
+        score.write(b"1000")
+
+
+class Reaper:
+    """Collects every child that ends, orphans included, and tells whoever waits for one."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+        self._waiting: dict[int, Callable[[int, int], None]] = {}
+        self.has_children = False
+        self._signals, wake = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        reactor.on_readable(self._signals, self._on_signal)
+
+    def expect(self, pid: int, on_exit: Callable[[int, int], None]) -> None:
+        """Call `on_exit` with the exit code, as a shell reports it, and the peak of resident bytes."""
+        self._waiting[pid] = on_exit
+        self.has_children = True
+
+    def kill_marked(self, marks: Iterable[int | None]) -> None:
+        """Kill every process that carries one of `marks`, and wait until they are gone."""
+        marks = set(marks) - {None}
+        deadline = time.monotonic() + _KILL_PATIENCE
+        killed: set[int] = set()
+        # Nothing is reaped during the hunt, so a process that keeps forking and exiting leaves a trail of zombies.
+        while time.monotonic() < deadline:
+            found = {pid for pid in pids() if mark_of(pid) in marks} - killed
+            if not found:
+                break
+            for pid in found:
+                kill(pid)
+            killed |= found
+        while killed and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self._reap(self._reactor.soon)
+            killed = {pid for pid in killed if mark_of(pid) in marks}
+
+    def _on_signal(self) -> None:
+        os.read(self._signals, 4096)
+        self._reap(lambda tell: tell())
+
+    def _reap(self, schedule: Callable[[Callable[[], None]], None]) -> None:
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                self.has_children = False
+                return
+            if not pid:
+                return
+            if pid in self._waiting:
+                code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+                schedule(partial(self._waiting.pop(pid), code, usage.ru_maxrss * 1024))

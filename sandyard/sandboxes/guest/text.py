@@ -1,0 +1,86 @@
+"""Reads a page of a text file, and replaces text in one. Bytes that an edit does not touch stay as they were."""
+
+from __future__ import annotations
+
+import errno
+import re
+
+from .tree import failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, BinaryIO
+
+MAX_PAGE = 500 << 10
+_BLOCK = 64 << 10
+_COUNT_LINES_WITHIN = 4 << 20
+_BOM = b"\xef\xbb\xbf"
+
+
+def read_page(file: BinaryIO, offset: int, limit: int, check: Callable[[], None]) -> tuple[bytes, dict[str, Any]]:
+    """Return up to `limit` lines from line `offset` on, joined by LF, and where they stand in the file.
+
+    A page ends early at `MAX_PAGE` bytes. `total` is `None` where counting would mean reading much further.
+    """
+    if file.read(len(_BOM)) != _BOM:
+        file.seek(0)
+    skipped = _skip_lines(file, offset, check)
+    lines: list[bytes] = []
+    room, cut = MAX_PAGE, False
+    while len(lines) < limit and not cut:
+        start = file.tell()
+        line = file.readline(room + 1)
+        if not line:
+            break
+        cut = len(line) > room
+        if cut:
+            file.seek(start)
+            if lines:
+                break
+            _skip_lines(file, 1, check)
+        room -= len(line)
+        lines.append(line[:-2] if line.endswith(b"\r\n") else line.rstrip(b"\n"))
+    rest = file.read(_COUNT_LINES_WITHIN + 1)
+    remaining = rest.count(b"\n") + (rest[-1:] not in (b"", b"\n"))
+    total = skipped + len(lines) + remaining if len(rest) <= _COUNT_LINES_WITHIN else None
+    return b"\n".join(lines), {"lines": len(lines), "total": total, "cut": cut}
+
+
+def _skip_lines(file: BinaryIO, count: int, check: Callable[[], None]) -> int:
+    skipped, mid_line = 0, False
+    while skipped < count:
+        check()
+        block = file.read(_BLOCK)
+        if not block:
+            return skipped + mid_line
+        pieces = block.split(b"\n", min(count - skipped, _BLOCK))
+        skipped += len(pieces) - 1
+        mid_line = bool(pieces[-1])
+        if skipped == count:
+            file.seek(-len(pieces[-1]), 1)
+    return skipped
+
+
+def replace(content: bytes, old: bytes, new: bytes, everywhere: bool, max_size: int) -> tuple[bytes, int]:
+    """Return the new content and the number of replacements. LF in `old` matches CRLF too, as a page shows LF only."""
+    crlf = content.count(b"\r\n")
+    if crlf:
+        old, new = old.replace(b"\r\n", b"\n"), new.replace(b"\r\n", b"\n")
+    if crlf and crlf == content.count(b"\n"):
+        old, new, crlf = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n"), 0
+    count = (content.replace(b"\r\n", b"\n") if crlf else content).count(old)
+    if count == 0:
+        raise failure(errno.EINVAL, "old_string was not found. Read the file again and copy the text exactly")
+    if count > 1 and not everywhere:
+        advice = "Add surrounding lines to make it unique, or pass replace_all=True"
+        raise failure(errno.EINVAL, f"old_string appears multiple times ({count}). {advice}")
+    if len(content) + count * (len(new) - len(old)) > max_size:
+        raise failure(errno.EFBIG, f"The edited file would pass the limit of {max_size} bytes; use the shell")
+    return _replace_among_mixed_endings(content, old, new) if crlf else content.replace(old, new), count
+
+
+def _replace_among_mixed_endings(content: bytes, old: bytes, new: bytes) -> bytes:
+    either_ending = re.compile(b"\r?\n".join(map(re.escape, old.split(b"\n"))))
+    new_with_crlf = new.replace(b"\n", b"\r\n")
+    return either_ending.sub(lambda match: new_with_crlf if b"\r\n" in match[0] else new, content)

@@ -1,0 +1,78 @@
+"""Holds providers to the limits that were asked for, and puts a limit that was hit into words."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Protocol
+
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import ConfigError, SandyardWarning
+from sandyard.sandboxes.providers.base import Enforcement, Provider
+from sandyard.sandboxes.results import Result
+from sandyard.sandboxes.units import format_size
+
+
+class Limited(Protocol):
+    @property
+    def config(self) -> Config: ...
+    @property
+    def provider(self) -> str: ...
+    @property
+    def enforcement(self) -> Mapping[str, str]: ...
+
+
+def require_enforceable(config: Config, provider: Provider, enforcement: Enforcement) -> None:
+    """Refuse a limit that the user set and the provider cannot keep. For a default, warn."""
+    missing = [name for name, how in enforcement.items() if how == "none"]
+    if config.network.direct:
+        missing.remove("network")
+    asked_for = config.limits.model_fields_set | ({"network"} & config.model_fields_set)
+    if refused := [name for name in missing if name in asked_for]:
+        raise ConfigError(
+            f"The {provider.name} provider cannot enforce the limit on {' and '.join(refused)} here. "
+            f"Remove that setting, or: {provider.limits_advice}"
+        )
+    if missing:
+        warnings.warn(
+            f"The {provider.name} provider cannot enforce the default limit on {' and '.join(missing)} here. "
+            f"{provider.limits_advice}",
+            SandyardWarning,
+            stacklevel=1,
+        )
+
+
+def root_size_in_memory(config: Config) -> int:
+    """Files in RAM count as memory, so a root held there gets at most half of it."""
+    return min(config.limits.disk, config.limits.memory // 2)
+
+
+def explain_limit(result: Result, box: Limited, timeout: float | None = None) -> str | None:
+    """Name the limit that a command hit, its value, and what to try."""
+    limits = box.config.limits
+    match result.limit:
+        case "timeout":
+            return (
+                f"The command hit its timeout of {timeout or limits.timeout:g} s, and all its processes were stopped. "
+                "Try a longer timeout, less work at a time, or running it in the background with its output in a file."
+            )
+        case "memory":
+            return (
+                f"The sandbox hit its memory limit of {format_size(limits.memory)}, and a process was killed. "
+                "Try handling the data in smaller pieces, or running fewer processes at once."
+            )
+        case "pids":
+            return (
+                f"The sandbox hit its pids limit of {limits.pids} processes and threads, and this command's were "
+                "stopped. Try starting fewer at once."
+            )
+        case "disk":
+            return explain_full_disk(box)
+    return None
+
+
+def explain_full_disk(box: Limited) -> str:
+    in_memory = box.provider == "local" and box.enforcement["disk"] == "hard"
+    size = root_size_in_memory(box.config) if in_memory else box.config.limits.disk
+    why = "" if size == box.config.limits.disk else " (half of its memory limit, as its files are held in memory)"
+    writable = [point for point, mount in box.config.mounts.items() if not mount.read_only]
+    elsewhere = f", or writing under {writable[0]}, which does not count" if writable else ""
+    return f"The sandbox hit its disk limit of {format_size(size)}{why}. Try deleting files to make room{elsewhere}."

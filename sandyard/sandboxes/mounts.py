@@ -1,0 +1,131 @@
+"""Checks mounts before a start, and checks after it that the sandbox really sees them."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
+
+from sandyard.sandboxes import paths
+from sandyard.sandboxes.config import Config, Mount
+from sandyard.sandboxes.errors import ConfigError, ProviderError
+from sandyard.sandboxes.session import FILE_PATIENCE_SECONDS, Session
+
+_USE_A_SUBFOLDER = 'Mount a subfolder instead, such as "./data", or copy files in with upload()'
+
+
+class _Seen(TypedDict):
+    identity: tuple[int, int]
+    readable: bool
+
+
+_SEEN = TypeAdapter(dict[str, _Seen])
+
+
+def prepare(config: Config) -> dict[str, Mount]:
+    """Return the mounts, parents first, with real and existing sources. Raises `ConfigError` for an unsafe one."""
+    real = {point: Mount(os.path.realpath(mount.source), mount.read_only) for point, mount in sorted(config.mounts.items())}
+    writable = [mount.source for mount in real.values() if not mount.read_only]
+    for point, mount in real.items():
+        _refuse_planted_link(point, config.mounts[point].source, writable)
+        _refuse_exposure(point, mount, config)
+    for point, mount in real.items():
+        try:
+            _provide(mount.source, create=not mount.read_only)
+            _provide_mount_point(point, real)
+        except OSError as error:
+            raise ConfigError(f'mounts."{point}": {error.filename}: {error.strerror}. Name an existing folder') from None
+    return real
+
+
+async def verify(session: Session, mounts: Mapping[str, Mount]) -> None:
+    """Raise `ProviderError` unless each mount is the host's folder, and readable. This is also the guest's first call."""
+    seen = await session.channel.call("hello", {}, _SEEN, patience=FILE_PATIENCE_SECONDS)
+    for point, mount in mounts.items():
+        if not seen[point]["readable"]:
+            raise ProviderError(
+                f"The sandbox's user cannot read {mount.source}, mounted at {point}. "
+                "Let others read it (chmod -R o+rX), or give it to a user who is not root"
+            )
+        info = mount.source.stat()
+        if seen[point]["identity"] != (info.st_dev, info.st_ino) and not await _looks_the_same(session, point, mount):
+            raise unseen_folder(point, mount)
+
+
+def unseen_folder(point: str, mount: Mount) -> ProviderError:
+    return ProviderError(
+        f"The engine cannot see {mount.source}, so it cannot be mounted at {point}. That happens when the engine is on "
+        "another machine, or this program is in a container. Use a folder that has the same path for both, or copy "
+        "files with upload() and download()"
+    )
+
+
+async def _looks_the_same(session: Session, point: str, mount: Mount) -> bool:
+    """A folder shared into a virtual machine, as by Docker Desktop, is the same folder under other numbers."""
+    with ExitStack() as cleanup:
+        if not mount.read_only:
+            cleanup.enter_context(tempfile.NamedTemporaryFile(prefix=".sandyard-", dir=mount.source))
+        names = {name for name in os.listdir(mount.source) if name.isprintable()}
+        arguments = {"path": point, "names": sorted(names, key=lambda name: not name.startswith(".sandyard-"))[:100]}
+        return await session.file_call("holds", arguments, TypeAdapter(bool))
+
+
+def _provide(folder: Path, *, create: bool) -> None:
+    if create and not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+    os.scandir(folder).close()
+
+
+def _provide_mount_point(point: str, mounts: Mapping[str, Mount]) -> None:
+    """A mount inside another needs a folder to stand on. The engine would make it as root, or follow a link."""
+    if outer := max((other for other in mounts if point.startswith(f"{other}/")), key=len, default=None):
+        folder = mounts[outer].source / point.removeprefix(f"{outer}/")
+        if folder.resolve() != folder:
+            raise ConfigError(f'mounts."{point}": it would stand on {folder}, which is behind a link. Remove the link')
+        _provide(folder, create=not mounts[outer].read_only)
+
+
+def _refuse_planted_link(point: str, source: Path, writable: list[Path]) -> None:
+    for step in _way_to(source):
+        if os.path.islink(step) and any(step.is_relative_to(folder) for folder in writable):
+            raise ConfigError(
+                f'mounts."{point}": {step} is a link in a folder that sandboxes can write, so one of them may have '
+                "made it. If you trust it, name the folder that it leads to"
+            )
+
+
+def _refuse_exposure(point: str, mount: Mount, config: Config) -> None:
+    def reaches(path: Path) -> bool:
+        return any(step.parent.is_relative_to(mount.source) for step in _way_to(path))
+
+    def holds(path: Path) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(mount.source)
+
+    refusal = f'mounts."{point}": {mount.source}'
+    dotenv, state = paths.dotenv_file(), paths.state_folder()
+    if dotenv.is_file() and holds(dotenv):
+        raise ConfigError(f"{refusal} would show the sandbox {dotenv} and the secrets in it. {_USE_A_SUBFOLDER}")
+    if holds(state) or mount.source.is_relative_to(os.path.realpath(state)) or (reaches(state) and not mount.read_only):
+        raise ConfigError(f"{refusal} overlaps Sandyard's state in {state}. {_USE_A_SUBFOLDER}, or set SANDYARD_HOME")
+    for file in (paths.default_config_file(), dotenv, *config._files):
+        if not mount.read_only and reaches(file):
+            raise ConfigError(
+                f"{refusal} would let the sandbox write {file}, and so choose the settings of the next sandbox. "
+                f"{_USE_A_SUBFOLDER}, or make it read_only"
+            )
+
+
+def _way_to(path: Path, links_left: int = 40) -> list[Path]:
+    """Every entry that the kernel passes on the way to `path`, each named by its real folder."""
+    steps = []
+    for part in (*reversed(path.parents), path):
+        if part.name not in ("", ".."):
+            step = Path(os.path.realpath(part.parent), part.name)
+            steps.append(step)
+            if links_left and os.path.islink(step):
+                links_left //= 2
+                steps += _way_to(step.parent / os.readlink(step), links_left)
+    return steps

@@ -1,0 +1,128 @@
+"""The contract of a provider: create a place, open a byte stream to a Python in it, list, destroy.
+
+Commands, timeouts, files and transfers are written once, in the guest and above the stream. Every method runs on
+Sandyard's background event loop, and must not block it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from sandyard.sandboxes import bootstrap
+from sandyard.sandboxes.owner import Owner
+from sandyard.sandboxes.section import Section, explained
+
+if TYPE_CHECKING:
+    from sandyard.sandboxes.config import Config, Mount
+
+Enforcement = Mapping[str, Literal["hard", "watched", "none"]]
+
+_READY_SECONDS = 60
+_LAST_WORDS = 2000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to create. `mounts` have been checked, and their sources are real folders; parents come first."""
+
+    id: str
+    owner: Owner
+    config: Config
+    mounts: Mapping[str, Mount]
+
+    def guest_command(self, *python: str) -> list[str]:
+        """The command to start, as PID 1 if possible, given how to start a Python of 3.8 or later."""
+        return [*python, *bootstrap.PYTHON_ARGUMENTS]
+
+
+@dataclass(frozen=True)
+class Listing:
+    id: str
+    owner: Owner | None
+
+
+class Instance(ABC):
+    """One sandbox, with a stream to the standard input and output of its guest command."""
+
+    guest_settings: Mapping[str, Any] = {}
+    """`user`: who a guest that starts as root becomes, as `user[:group]`. `enforce`: the limits that it must keep."""
+
+    _stderr = b""
+
+    @abstractmethod
+    async def send(self, data: bytes) -> None:
+        """Raises `OSError` if the guest is gone."""
+
+    @abstractmethod
+    async def receive(self) -> bytes:
+        """Return the next bytes, or none once the guest is gone."""
+
+    @abstractmethod
+    async def destroy(self) -> None:
+        """Remove the sandbox and all its traces. It may be gone already."""
+
+    def note_stderr(self, data: bytes) -> None:
+        self._stderr = (self._stderr + data)[-_LAST_WORDS:]
+
+    def last_words(self) -> str:
+        """The end of what the guest command wrote to stderr, with nothing in it that a terminal would act on."""
+        text = self._stderr.decode(errors="replace").strip()
+        return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+
+    async def wait_until_ready(self) -> bool:
+        """Whether the guest command came up. If not, or on a cancellation, the instance is destroyed."""
+        ready = False
+        try:
+            async with asyncio.timeout(_READY_SECONDS):
+                ready = await self.receive() == bootstrap.READY
+        except TimeoutError:
+            self.note_stderr(f"\nno answer in {_READY_SECONDS} seconds".encode())
+        finally:
+            if not ready:
+                await self.destroy()
+        return ready
+
+
+class Provider(ABC):
+    """Register a subclass in the entry-point group `sandyard.providers`. Failures raise `ProviderError`."""
+
+    name: ClassVar[str]
+    limits_advice: ClassVar[str] = "Choose another provider."
+
+    class Options(Section):
+        """The keys of its `[providers.NAME]` table."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        with explained("Config", "providers", self.name):
+            self.options: Any = self.Options.model_validate(config.providers.get(self.name, {}))
+
+    @abstractmethod
+    async def enforcement(self) -> Enforcement:
+        """How `memory`, `cpus`, `pids`, `disk` and `network` would be kept. The guest does the watching."""
+
+    async def probe(self) -> Enforcement:
+        """Like `enforcement`, but may take time to make sure that the provider works."""
+        return await self.enforcement()
+
+    @abstractmethod
+    async def create(self, plan: Plan) -> Instance:
+        """Return an instance that is ready, and that ends when its stream closes. A failure leaves nothing."""
+
+    @abstractmethod
+    async def list(self) -> list[Listing]:
+        """Every sandbox of this provider that exists, whoever owns it."""
+
+    @abstractmethod
+    async def destroy(self, id: str) -> None:
+        """Remove a sandbox from any process. It may be gone already."""
+
+    async def sweep(self) -> None:
+        """Remove what dead owners left, and nothing else."""
+        for listing in await self.list():
+            if listing.owner and listing.owner.is_dead():
+                await self.destroy(listing.id)

@@ -1,0 +1,58 @@
+"""Finds an image, and pulls it if it is missing."""
+
+import threading
+from typing import Any
+
+from docker.errors import NotFound
+
+from sandyard.sandboxes.errors import ProviderError
+from sandyard.sandboxes.providers.docker.engine import Engine
+
+DEFAULT_IMAGE = "python:3.12-slim"
+
+_pulling = threading.Lock()  # Sandboxes that start together pull once, under one progress bar.
+
+
+def provide(engine: Engine, image: str, may_pull: bool, cancelled: threading.Event) -> dict[str, Any]:
+    """Return the daemon's description of the image."""
+    if found := _inspect(engine, image):
+        return found
+    if may_pull:
+        with _pulling:
+            if not cancelled.is_set() and not _inspect(engine, image):
+                _pull(engine, image, cancelled)
+    if found := _inspect(engine, image):
+        return found
+    raise ProviderError(f"Docker at {engine.endpoint} has no image {image}. Build it, or run: docker pull {image}")
+
+
+def _inspect(engine: Engine, image: str) -> dict[str, Any] | None:
+    with engine.translated(f"look up the image {image}"):
+        try:
+            return dict(engine.api.inspect_image(image))
+        except NotFound:
+            return None
+
+
+def _pull(engine: Engine, image: str, cancelled: threading.Event) -> None:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
+
+    action = f"pull {image} (check the name and the network, or build the image yourself)"
+    layers: dict[str, tuple[int, int]] = {}
+    columns = TextColumn("Pulling {task.description}", markup=False), BarColumn(), DownloadColumn()
+    with engine.translated(action), Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+        bar = progress.add_task(image, total=None)
+        for event in engine.api.pull(image, stream=True, decode=True):
+            if cancelled.is_set():
+                return
+            if "error" in event:  # A pull that fails midway has already answered 200.
+                raise ProviderError(f"Docker at {engine.endpoint} could not {action}: {event['error']}")
+            detail, layer = event.get("progressDetail") or {}, event.get("id", "")
+            if event.get("status") == "Downloading" and "total" in detail:
+                layers[layer] = detail.get("current", 0), detail["total"]
+            elif event.get("status") == "Download complete" and layer in layers:
+                layers[layer] = layers[layer][1], layers[layer][1]
+            if layers:
+                done, total = map(sum, zip(*layers.values(), strict=True))
+                progress.update(bar, completed=done, total=total)

@@ -1,0 +1,74 @@
+"""A script that packs the Python running it, with its own loader and libraries, so that it runs in any image.
+
+It prints the command that starts that Python, as a line of JSON, and then a tar archive.
+"""
+
+import importlib
+import json
+import os
+import sys
+import tarfile
+
+FOLDER = "/.sandyard"
+
+# All that the guest imports, at its start or later.
+MODULES = """__future__ collections contextlib ctypes encodings.ascii encodings.idna encodings.utf_8 encodings.utf_8_sig
+errno fcntl fnmatch functools itertools json marshal os queue re resource select signal socket stat struct tarfile
+termios threading time""".split()  # noqa: SIM905
+
+
+def main() -> None:
+    for name in MODULES:
+        importlib.import_module(name)
+    standard = os.path.dirname(os.path.realpath(os.__file__))
+    # Python finds its home by looking for this folder near its program.
+    home = f"{FOLDER}/{os.path.basename(os.path.dirname(standard))}/{os.path.basename(standard)}"
+    files = {f"{FOLDER}/bin/python3": os.path.realpath(sys.executable)}
+    for module in list(sys.modules.values()):
+        for path in filter(None, (getattr(module, "__file__", None), getattr(module, "__cached__", None))):
+            folder = os.path.realpath(os.path.dirname(path))
+            if os.path.isfile(path) and f"{folder}/".startswith(f"{standard}/"):
+                files[f"{home}{folder[len(standard) :]}/{os.path.basename(path)}"] = path
+    libraries = [path for path in _loaded_libraries() if not os.path.realpath(path).startswith(f"{standard}/")]
+    files.update({f"{FOLDER}/so/{os.path.basename(path)}": path for path in libraries})
+    loader = next(name for name in map(os.path.basename, libraries) if name.startswith("ld-"))
+
+    command = [f"{FOLDER}/so/{loader}", "--library-path", f"{FOLDER}/so", f"{FOLDER}/bin/python3"]
+    sys.stdout.buffer.write(json.dumps(command).encode() + b"\n")
+    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
+        folders = {f"{home}/lib-dynload"}
+        for path in (*files, f"{home}/lib-dynload"):
+            while (path := os.path.dirname(path)) != "/":
+                folders.add(path)
+        for path in sorted({*folders, *files}):
+            member = tarfile.TarInfo(path[1:])
+            member.mode = 0o555
+            if path in folders:
+                member.type = tarfile.DIRTYPE
+                archive.addfile(member)
+                continue
+            with open(files[path], "rb") as file:
+                member.size, member.mtime = os.path.getsize(files[path]), int(os.path.getmtime(files[path]))
+                archive.addfile(member, file)
+
+
+def _loaded_libraries() -> list[str]:
+    """The paths by which the loader found them, whose last parts are the names that it will look for again."""
+    import ctypes
+
+    class Library(ctypes.Structure):
+        _fields_ = (("address", ctypes.c_size_t), ("path", ctypes.c_char_p))
+
+    paths: list[str] = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(Library), ctypes.c_size_t, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+    def note(library: "ctypes._Pointer[Library]", size: int, data: int) -> int:
+        paths.append(os.fsdecode(library.contents.path or b""))
+        return 0
+
+    ctypes.CDLL(None).dl_iterate_phdr(note, None)
+    return [path for path in paths if os.path.isfile(path)]
+
+
+if __name__ == "__main__":
+    main()

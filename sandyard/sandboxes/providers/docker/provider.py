@@ -1,0 +1,156 @@
+"""Creates, lists and removes containers."""
+
+import asyncio
+import threading
+from contextlib import suppress
+from typing import Any, Literal
+
+from docker.errors import APIError, NotFound
+from pydantic import PositiveInt
+
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.errors import ProviderError
+from sandyard.sandboxes.mounts import unseen_folder
+from sandyard.sandboxes.owner import Owner
+from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
+from sandyard.sandboxes.providers.docker import container, images, interpreter
+from sandyard.sandboxes.providers.docker.attachment import Attachment, release
+from sandyard.sandboxes.providers.docker.engine import Engine, connect
+
+_CONFLICT = 409
+_REMOVAL_SECONDS = 30
+
+_images_without_python: set[str] = set()
+
+
+class DockerProvider(Provider):
+    name = "docker"
+    limits_advice = "The daemon lacks that cgroup controller: see the warnings of `docker info`."
+
+    class Options(Provider.Options):
+        runtime: str | None = None
+        gpus: Literal["all"] | PositiveInt | tuple[str, ...] | None = None
+        pull: bool = True
+        auto_remove: bool = True
+
+    async def enforcement(self) -> Enforcement:
+        info = (await portal.in_thread(connect)).info
+        return {
+            "memory": "hard" if info.get("MemoryLimit") else "watched",
+            "cpus": "hard" if info.get("CpuCfsQuota") else "none",
+            "pids": "hard" if info.get("PidsLimit") else "none",
+            "disk": "watched",
+            "network": "none" if self.config.network.direct else "hard",
+        }
+
+    async def create(self, plan: Plan) -> Instance:
+        engine = await portal.in_thread(connect)
+        name, cancelled = plan.config.image or images.DEFAULT_IMAGE, threading.Event()
+        image = await portal.in_thread(lambda: images.provide(engine, name, self.options.pull, cancelled), cancelled.set)
+        user = container.user_for(engine, plan.mounts, image["Config"].get("User") or "")
+        if image["Id"] not in _images_without_python:
+            with suppress(_DidNotStartError):
+                return await self._start(engine, plan, image, user, None)
+        python = await portal.in_thread(
+            lambda: interpreter.provide(engine, image["Architecture"], self.options.pull, cancelled), cancelled.set
+        )
+        instance = await self._start(engine, plan, image, user, python)
+        _images_without_python.add(image["Id"])
+        return instance
+
+    async def list(self) -> list[Listing]:
+        def find() -> list[Listing]:
+            engine = connect()
+            with engine.translated("list containers"):
+                found = engine.api.containers(all=True, filters={"label": container.ID_LABEL})
+            labels = (entry["Labels"] for entry in found)
+            return [Listing(each[container.ID_LABEL], Owner.parse(each.get(container.OWNER_LABEL, ""))) for each in labels]
+
+        return await portal.in_thread(find)
+
+    async def destroy(self, id: str) -> None:
+        await portal.in_thread(lambda: _remove(connect(), container.name_of(id)))
+
+    async def _start(
+        self, engine: Engine, plan: Plan, image: dict[str, Any], user: str, python: interpreter.Interpreter | None
+    ) -> Instance:
+        command = plan.guest_command(*(python.command if python else ["python3"]))
+        body = container.describe(plan, self.options, await self.enforcement(), image["Id"], command)
+        instance = _DockerInstance(engine, container.name_of(plan.id))
+        instance.guest_settings = {"user": user}
+        try:
+            await instance.start(plan, body, python)
+        except BaseException:
+            with suppress(ProviderError):
+                await asyncio.shield(portal.in_background(instance.destroy()))
+            raise
+        if not await instance.wait_until_ready():
+            raise _DidNotStartError(f"The container did not start: {instance.last_words() or 'it exited at once'}")
+        instance.keep_when_stopped = not self.options.auto_remove
+        return instance
+
+
+class _DidNotStartError(ProviderError):
+    """The guest command failed, as it does when the image has no Python that can run it."""
+
+
+class _DockerInstance(Instance):
+    keep_when_stopped = False
+    _attachment: Attachment | None = None
+    _hijacked: Any = None
+
+    def __init__(self, engine: Engine, name: str) -> None:
+        self._engine, self._name = engine, name
+
+    async def start(self, plan: Plan, body: dict[str, Any], python: interpreter.Interpreter | None) -> None:
+        await portal.in_thread(lambda: self._create_and_start(plan, body, python))
+        self._attachment = Attachment(self._hijacked, self.note_stderr)
+
+    async def send(self, data: bytes) -> None:
+        assert self._attachment
+        await self._attachment.send(data)
+
+    async def receive(self) -> bytes:
+        assert self._attachment
+        return await self._attachment.receive()
+
+    async def destroy(self) -> None:
+        if self._attachment:
+            self._attachment.close()
+        elif self._hijacked:
+            release(self._hijacked)
+        await portal.in_thread(self._stop if self.keep_when_stopped else lambda: _remove(self._engine, self._name))
+
+    def _create_and_start(self, plan: Plan, body: dict[str, Any], python: interpreter.Interpreter | None) -> None:
+        api = self._engine.api
+        with self._engine.translated("start a container"):
+            try:
+                api.create_container_from_config(body, self._name)
+                if python:
+                    api.put_archive(self._name, "/", python.archive)
+                # Attached before it starts, a container cannot outlive an owner that dies in between.
+                streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+                self._hijacked = api.attach_socket(self._name, {**streams, "detachKeys": ""})
+                api.start(self._name)
+            except APIError as error:
+                explanation = str(error.explanation)
+                for point, mount in plan.mounts.items():
+                    if str(mount.source) in explanation and "exist" in explanation:
+                        raise unseen_folder(point, mount) from error
+                if "python3" in explanation and not python:
+                    raise _DidNotStartError(explanation) from error
+                raise
+
+    def _stop(self) -> None:
+        with self._engine.translated("stop a container"), suppress(NotFound):
+            self._engine.api.stop(self._name, timeout=1)
+
+
+def _remove(engine: Engine, name: str) -> None:
+    with engine.translated("remove a container"), suppress(NotFound):
+        try:
+            engine.api.remove_container(name, force=True, v=True)
+        except APIError as error:
+            if error.status_code != _CONFLICT:
+                raise
+            engine.api.wait(name, timeout=_REMOVAL_SECONDS, condition="removed")  # The daemon is removing it already.

@@ -1,0 +1,105 @@
+"""A script that root starts bubblewrap through: `drop_root.py [ro:FOLDER | rw:FOLDER]... -- COMMAND...`.
+
+It becomes an unprivileged user, who could neither reach nor write root's folders. So it first shows each of them, in a
+private mount namespace, under an id map that swaps that user and the folder's owner. What the sandbox writes then
+belongs to the owner, and nothing on the host changes hands.
+"""
+
+import ctypes
+import os
+import struct
+import sys
+
+USER = 65123  # in the range that distributions leave unassigned; `nobody` is shared with daemons
+
+_STAGE = "/dev/shm"  # covered in the private namespace alone
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_REC, _MS_SLAVE = 0x4000, 0x80000
+_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
+
+
+def staged(index: int) -> str:
+    return f"{_STAGE}/{index}"
+
+
+def main(arguments: list[str]) -> None:
+    separator = arguments.index("--")
+    os.umask(0o022)
+    _call("unshare", _CLONE_NEWNS)
+    _call("mount", 0, b"/", 0, _MS_REC | _MS_SLAVE, 0)
+    trees = [_mapped_copy(word[3:], read_only=word.startswith("ro:")) for word in arguments[:separator]]
+    _call("mount", b"tmpfs", _STAGE.encode(), b"tmpfs", 0, b"mode=755,size=64k")
+    for index, tree in enumerate(trees):
+        os.mkdir(staged(index))
+        _call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, staged(index).encode(), _MOVE_MOUNT_F_EMPTY_PATH)
+    os.setgroups([])
+    os.setgid(USER)
+    os.setuid(USER)
+    os.execve(arguments[separator + 1], arguments[separator + 1 :], {})
+
+
+def _mapped_copy(folder: str, read_only: bool) -> int:
+    tree = _call("syscall", _OPEN_TREE, _AT_FDCWD, os.fsencode(folder), _OPEN_TREE_CLONE | _AT_RECURSIVE | os.O_CLOEXEC)
+    attributes = struct.pack("QQQQ", _MOUNT_ATTR_IDMAP, 0, 0, _namespace_that_swaps(os.fstat(tree)))
+    try:
+        _call("syscall", _MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, attributes, len(attributes))
+    except OSError as error:
+        if not read_only:
+            sys.exit(
+                f"root cannot lend {folder} to a sandbox, as its file system has no id-mapped mounts ({error.strerror}). "
+                'Use a folder on ext4, XFS or Btrfs, run as a plain user, or use provider = "docker"'
+            )
+    return tree
+
+
+def _namespace_that_swaps(owner: os.stat_result) -> int:
+    """An id map can only be given as a user namespace, and only a process can make one."""
+    (entered, say_entered), (dismissed, dismiss) = os.pipe(), os.pipe()
+    child = os.fork()
+    if child == 0:
+        try:
+            os.close(dismiss)
+            _call("unshare", _CLONE_NEWUSER)
+            os.close(say_entered)
+            os.read(dismissed, 1)
+        finally:
+            os._exit(0)
+    os.close(say_entered)
+    os.read(entered, 1)
+    for name, theirs in (("uid_map", owner.st_uid), ("gid_map", owner.st_gid)):
+        with open(f"/proc/self/{name}") as ours, open(f"/proc/{child}/{name}", "w") as file:
+            file.write(swapping_map(ours.read(), theirs, USER))
+    namespace = os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
+    os.close(dismiss)
+    os.waitpid(child, 0)
+    return namespace
+
+
+def swapping_map(our_map: str, one: int, other: int) -> str:
+    """An id map that exchanges two ids, and leaves alone every other that exists here."""
+    lines = {f"{one} {other} 1", f"{other} {one} 1"}
+    for line in our_map.splitlines():
+        start, _, count = map(int, line.split())
+        end = start + count
+        for gap in (*sorted(swapped for swapped in {one, other} if start <= swapped < end), end):
+            if gap > start:
+                lines.add(f"{start} {start} {gap - start}")
+            start = gap + 1
+    return "\n".join(sorted(lines))
+
+
+def _call(function: str, *arguments: int | bytes) -> int:
+    libc = ctypes.CDLL(None, use_errno=True)
+    result: int = libc[function](*(ctypes.c_long(value) if isinstance(value, int) else value for value in arguments))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except OSError as error:
+        sys.exit(f"cannot prepare the mounts in a new namespace: {error}")

@@ -1,0 +1,80 @@
+"""Finds providers by name. A provider's module, and so its SDK, is imported only when it is used."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from sandyard.sandboxes.errors import ConfigError, ProviderError, ProviderUnavailableError
+from sandyard.sandboxes.providers.base import Provider
+from sandyard.sandboxes.section import suggest
+
+if TYPE_CHECKING:
+    from sandyard.sandboxes.config import Config
+
+T = TypeVar("T")
+
+_ENTRY_POINT_GROUP = "sandyard.providers"
+_BUILT_IN = {
+    "local": "sandyard.sandboxes.providers.local:LocalProvider",
+    "docker": "sandyard.sandboxes.providers.docker:DockerProvider",
+}
+
+
+def provider_names() -> list[str]:
+    """The built-in providers, then those that installed packages add."""
+    return list(_BUILT_IN | _third_party())
+
+
+def load_provider(name: str, config: Config) -> Provider:
+    return provider_class(name)(config)
+
+
+def require_provider(spelling: str) -> str:
+    """Return the provider's name as it is registered."""
+    name = spelling.strip().lower()
+    if name not in _BUILT_IN and name not in _third_party():
+        raise ConfigError(f"there is no provider {spelling!r}. {suggest(name, provider_names())}")
+    return name
+
+
+def provider_class(name: str) -> type[Provider]:
+    name = require_provider(name)
+    target = _BUILT_IN.get(name) or _third_party()[name]
+    try:
+        found = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError) as error:
+        raise ProviderError(f"The {name} provider cannot be loaded: {error}. Install its package again") from error
+    if not (isinstance(found, type) and issubclass(found, Provider)):
+        raise ProviderError(f"The {name} provider, {target}, is not a subclass of Provider")
+    return found
+
+
+async def first_available(config: Config, attempt: Callable[[Provider], Awaitable[T]]) -> T:
+    """Try the configured provider. `auto` is Docker if an image is set or `local` cannot work, and never a cloud."""
+    if config.provider != "auto" or config.image:
+        return await attempt(load_provider("docker" if config.provider == "auto" else config.provider, config))
+    reasons = []
+    for name in ("local", "docker"):
+        try:
+            return await attempt(load_provider(name, config))
+        except ProviderUnavailableError as error:
+            reasons.append(f"{name}: {error}")
+    raise ProviderUnavailableError("\n".join(["No provider works here. Mend one of them:", *reasons]))
+
+
+async def choose_provider(config: Config) -> Provider:
+    """The provider that a start would use."""
+
+    async def working(provider: Provider) -> Provider:
+        await provider.probe()
+        return provider
+
+    return await first_available(config, working)
+
+
+def _third_party() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {entry.name.lower(): entry.value for entry in entry_points(group=_ENTRY_POINT_GROUP)}

@@ -1,0 +1,144 @@
+"""`Sandbox`, the class that users hold."""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self
+
+from sandyard.sandboxes import portal, transfer
+from sandyard.sandboxes.channel import NOTHING
+from sandyard.sandboxes.commands import Command, Input, run_command
+from sandyard.sandboxes.config import Config, resolve_config
+from sandyard.sandboxes.launch import launch
+from sandyard.sandboxes.portal import blocking, on_loop
+from sandyard.sandboxes.results import Chunk, Result
+from sandyard.sandboxes.session import RemotePath, Session, once
+from sandyard.sandboxes.units import parse_size
+
+
+class Sandbox:
+    """An isolated place to run commands. Get one from `start`, and `close` it or use it in a `with` block.
+
+    Any thread or event loop may use it, and calls run side by side. Each blocking method has an async twin with an
+    `a` prefix. Relative paths start in the working folder. File failures raise the built-in `OSError` family, and
+    every method raises `SandboxLostError` once the sandbox is gone.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        weakref.finalize(self, session.abandon).atexit = False
+
+    @classmethod
+    def start(cls, config: Config | None = None, **fields: Any) -> Self:
+        """Start a sandbox from `config`, or from `Config.load()`, with `fields` laid over it.
+
+        Raises `ConfigError` for a bad setting and `ProviderError` if it cannot start; nothing is left behind.
+        """
+        return portal.run(cls.astart(config, **fields), undo=cls.aclose)
+
+    @classmethod
+    async def astart(cls, config: Config | None = None, **fields: Any) -> Self:
+        async def start() -> Self:
+            return cls(await launch(resolve_config(config, fields)))
+
+        return await portal.arun(start(), undo=cls.aclose)
+
+    @property
+    def id(self) -> str:
+        return self._session.id
+
+    @property
+    def provider(self) -> str:
+        return self._session.provider
+
+    @property
+    def config(self) -> Config:
+        return self._session.config
+
+    @property
+    def enforcement(self) -> Mapping[str, str]:
+        """For `memory`, `cpus`, `pids`, `disk` and `network`: `hard`, `watched` (polled, may overshoot) or `none`."""
+        return MappingProxyType(self._session.enforcement)
+
+    @on_loop
+    async def arun(
+        self,
+        command: Command,
+        *,
+        timeout: float | str | None = None,
+        cwd: RemotePath | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: Input | None = None,
+        on_output: Callable[[Chunk], object] | None = None,
+    ) -> Result:
+        """Run a string in the shell, or a list as it stands, exactly once, and wait for its first process to end.
+
+        A timeout or a cancellation kills all that the command started, and nothing else. `on_output` gets all the
+        output, uncapped, in the caller's own thread or event loop; if it raises, the command is killed.
+        """
+        return await run_command(
+            self._session, command, timeout=timeout, cwd=cwd, env=env, stdin=stdin, on_output=on_output
+        )
+
+    @on_loop
+    async def awrite_bytes(self, path: RemotePath, data: bytes) -> None:
+        """Replace the file in one step, keeping its permissions. Missing parents are created."""
+        await self._session.file_call("put", {"path": self._session.absolute(path)}, NOTHING, send=once(data))
+
+    @on_loop
+    async def aread_bytes(self, path: RemotePath) -> bytes:
+        """Return a file of at most 1 GiB. Larger ones need `download`."""
+        return await transfer.read_file(self._session, self._session.absolute(path))
+
+    async def awrite_text(self, path: RemotePath, text: str, *, encoding: str = "utf-8") -> None:
+        """Like `write_bytes`. Line endings are not translated."""
+        await self.awrite_bytes(path, text.encode(encoding))
+
+    async def aread_text(self, path: RemotePath, *, encoding: str = "utf-8") -> str:
+        """Like `read_bytes`. Line endings are not translated, and bytes that do not decode are replaced."""
+        return (await self.aread_bytes(path)).decode(encoding, "replace")
+
+    @on_loop
+    async def aupload(self, local: str | os.PathLike[str], remote: RemotePath) -> None:
+        """Copy a file or a folder in, so that it stands at `remote`. Folders merge; a file lands inside a folder."""
+        await transfer.upload(self._session, Path(local).expanduser(), self._session.absolute(remote))
+
+    @on_loop
+    async def adownload(self, remote: RemotePath, local: str | os.PathLike[str], *, max_size: int | str = "4g") -> None:
+        """Copy a file or a folder out, as `upload` copies in.
+
+        Nothing lands outside `local`, and nothing is set-id. Special files and links that lead outside are left out,
+        with a warning. More than `max_size` bytes, or 200,000 members, raise `OSError`.
+        """
+        await transfer.download(self._session, self._session.absolute(remote), Path(local), parse_size(max_size))
+
+    @on_loop
+    async def aclose(self) -> None:
+        """End the sandbox and all that runs in it. Calling it again does nothing."""
+        await self._session.close()
+
+    run = blocking(arun)
+    write_bytes = blocking(awrite_bytes)
+    read_bytes = blocking(aread_bytes)
+    write_text = blocking(awrite_text)
+    read_text = blocking(aread_text)
+    upload = blocking(aupload)
+    download = blocking(adownload)
+    close = blocking(aclose)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self.id} on {self.provider}>"

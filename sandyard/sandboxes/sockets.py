@@ -1,0 +1,84 @@
+"""A connected socket, plain or TLS, as an async byte stream."""
+
+import asyncio
+import os
+import socket
+import ssl
+import weakref
+from contextlib import suppress
+
+_RECEIVE_SIZE = 256 << 10
+_NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class SocketStream:
+    """For one reader and one writer at a time. A broken connection reads as its end."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(False)
+        self._socket = connected
+        self._loop = asyncio.get_running_loop()
+        self._waiting: set[asyncio.Event] = set()
+        self._closed = False
+        _open_sockets.add(connected)
+
+    async def receive(self) -> bytes:
+        while not self._closed:
+            # Always passing through the loop keeps one busy stream from starving the rest.
+            if not (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
+                await self._until_ready(writing=False)
+            try:
+                return self._socket.recv(_RECEIVE_SIZE)
+            except _NOT_READY:
+                continue
+            except OSError:
+                break
+        return b""
+
+    async def send(self, data: bytes) -> None:
+        """Raises `OSError` if the other end has gone."""
+        rest = memoryview(data)
+        while rest:
+            if self._closed:
+                raise BrokenPipeError
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except _NOT_READY:
+                await self._until_ready(writing=True)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        for ready in self._waiting:
+            ready.set()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    async def _until_ready(self, writing: bool) -> None:
+        ready = asyncio.Event()
+        fd = self._socket.fileno()
+        self._waiting.add(ready)
+        (self._loop.add_writer if writing else self._loop.add_reader)(fd, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            self._waiting.discard(ready)
+            if not self._closed:
+                (self._loop.remove_writer if writing else self._loop.remove_reader)(fd)
+
+
+def _let_go_after_fork() -> None:
+    """A sandbox ends when its owner's end of the stream closes, which a forked child's copy would prevent."""
+    with open(os.devnull) as nothing:
+        for inherited in list(_open_sockets):
+            if inherited.fileno() >= 0:
+                os.dup2(nothing.fileno(), inherited.fileno(), inheritable=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_after_fork)
