@@ -134,9 +134,13 @@ class Channel:
     def _open(self, operation: str, arguments: Mapping[str, Any], patience: float, is_transfer: bool) -> _Call:
         request = frames.to_json({"op": operation, **arguments})
         if len(request) > frames.MAX_REQUEST:
-            raise ConfigError(f"The request is over the limit of {frames.MAX_REQUEST >> 20} MiB. Put the text in a file")
+            raise ConfigError(
+                f"The request is over the limit of {frames.MAX_REQUEST >> 20} MiB. Put the text in a file"
+            )
         if len(self._calls) >= MAX_CALLS and operation != "ping":
-            raise SandyardError(f"The sandbox has {MAX_CALLS} calls under way, which is the limit. Wait for some to end")
+            raise SandyardError(
+                f"The sandbox has {MAX_CALLS} calls under way, which is the limit. Wait for some to end"
+            )
         self._last_number = self._last_number % 0xFFFFFFFF + 1
         call = self._calls[self._last_number] = _Call(self._last_number, patience, is_transfer)
         self._post(frames.REQUEST, call, request)

@@ -72,7 +72,9 @@ async def run_command(
     return transcript.result(ending)
 
 
-def describe(session: Session, command: Command, cwd: RemotePath | None, env: Mapping[str, str] | None) -> dict[str, Any]:
+def describe(
+    session: Session, command: Command, cwd: RemotePath | None, env: Mapping[str, str] | None
+) -> dict[str, Any]:
     """Check what is to be run, and put it as the guest takes it."""
     words = [command] if isinstance(command, str) else [os.fsdecode(word) for word in command]
     if not words or any("\0" in word for word in words):
@@ -112,10 +114,13 @@ class Transcript:
     def result(self, ending: Exit) -> Result:
         buffer = self._buffer
         omitted = {
-            stream: buffer.omitted[stream] + count for stream, count in zip(_STREAM_NAMES, ending["omitted"], strict=True)
+            stream: buffer.omitted[stream] + count
+            for stream, count in zip(_STREAM_NAMES, ending["omitted"], strict=True)
         }
         truncated = any(omitted.values())
-        head, tail = (_decode(buffer.head), _decode(buffer.tail)) if truncated else (_decode(buffer.head, buffer.tail), [])
+        head, tail = (
+            (_decode(buffer.head), _decode(buffer.tail)) if truncated else (_decode(buffer.head, buffer.tail), [])
+        )
 
         def text(*streams: int) -> str:
             count = sum(omitted[stream] for stream in streams)

@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sandyard.sandboxes.providers.registry import provider_class, require_provider
@@ -117,7 +125,9 @@ class Network(Section):
     @classmethod
     def _no_allow_list(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
         if hosts:
-            raise ValueError("this version cannot limit the network to some hosts. Leave it empty, or set direct = true")
+            raise ValueError(
+                "this version cannot limit the network to some hosts. Leave it empty, or set direct = true"
+            )
         return hosts
 
 
@@ -181,7 +191,10 @@ class Config(BaseSettings, Section):
     @field_validator("providers")
     @classmethod
     def _known_providers(cls, tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        return {require_provider(name): {key.lower(): value for key, value in table.items()} for name, table in tables.items()}
+        return {
+            require_provider(name): {key.lower(): value for key, value in table.items()}
+            for name, table in tables.items()
+        }
 
 
 def resolve_config(config: Config | None, fields: Mapping[str, Any]) -> Config:

@@ -56,11 +56,15 @@ def _read_toml(file: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f'{file}: not valid TOML: {error}. Text needs straight quotes, as in memory = "512m"') from None
+        raise ConfigError(
+            f'{file}: not valid TOML: {error}. Text needs straight quotes, as in memory = "512m"'
+        ) from None
 
 
 def _unreadable(file: Path, error: OSError | UnicodeError) -> ConfigError:
-    return ConfigError(f"{file}: {error.strerror if isinstance(error, OSError) else 'not UTF-8 text. Save it as UTF-8'}")
+    return ConfigError(
+        f"{file}: {error.strerror if isinstance(error, OSError) else 'not UTF-8 text. Save it as UTF-8'}"
+    )
 
 
 def _read_variables(settings: type[BaseSettings], origin: str, variables: Mapping[str, str]) -> dict[str, Any]:
@@ -88,6 +92,8 @@ def _refuse_near_miss(origin: str, name: str, known: list[str]) -> None:
     words = [variable.removeprefix(_PREFIX) for variable in known]
     table, _, key = word.partition("_")
     nearest = [f"{table}__{key}"] if table in ("LIMITS", "NETWORK") else difflib.get_close_matches(word, words, 1, 0.8)
-    nearest = nearest or [f"{near}__{key[1:]}" for near in difflib.get_close_matches(table, words, 1, 0.8) if "__" in word]
+    nearest = nearest or [
+        f"{near}__{key[1:]}" for near in difflib.get_close_matches(table, words, 1, 0.8) if "__" in word
+    ]
     if nearest:
         raise ConfigError(f"{origin}: {name}: unknown variable. Did you mean {_PREFIX}{nearest[0]}?")

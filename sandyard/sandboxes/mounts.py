@@ -27,7 +27,9 @@ _SEEN = TypeAdapter(dict[str, _Seen])
 
 def prepare(config: Config) -> dict[str, Mount]:
     """Return the mounts, parents first, with real and existing sources. Raises `ConfigError` for an unsafe one."""
-    real = {point: Mount(os.path.realpath(mount.source), mount.read_only) for point, mount in sorted(config.mounts.items())}
+    real = {
+        point: Mount(os.path.realpath(mount.source), mount.read_only) for point, mount in sorted(config.mounts.items())
+    }
     writable = [mount.source for mount in real.values() if not mount.read_only]
     for point, mount in real.items():
         _refuse_planted_link(point, config.mounts[point].source, writable)
@@ -37,7 +39,9 @@ def prepare(config: Config) -> dict[str, Mount]:
             _provide(mount.source, create=not mount.read_only)
             _provide_mount_point(point, real)
         except OSError as error:
-            raise ConfigError(f'mounts."{point}": {error.filename}: {error.strerror}. Name an existing folder') from None
+            raise ConfigError(
+                f'mounts."{point}": {error.filename}: {error.strerror}. Name an existing folder'
+            ) from None
     return real
 
 

@@ -163,9 +163,7 @@ class _Caller(NamedTuple):
 class _Job(Generic[T]):
     _task: asyncio.Task[T] | None = None
 
-    def __init__(
-        self, work: Work[T], caller: _Caller, undo: Callable[[T], Awaitable[object]] | None
-    ) -> None:
+    def __init__(self, work: Work[T], caller: _Caller, undo: Callable[[T], Awaitable[object]] | None) -> None:
         self._work, self._caller, self._undo = work, caller, undo
 
     def start(self) -> None:

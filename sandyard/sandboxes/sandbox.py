@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from sandyard.sandboxes import portal, transfer
 from sandyard.sandboxes.channel import NOTHING
+from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.commands import Command, Input, run_command
 from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.launch import launch
@@ -18,7 +19,7 @@ from sandyard.sandboxes.session import RemotePath, Session, once
 from sandyard.sandboxes.units import parse_size
 
 
-class Sandbox:
+class Sandbox(Closing):
     """An isolated place to run commands. Get one from `start`, and `close` it or use it in a `with` block.
 
     Any thread or event loop may use it, and calls run side by side. Each blocking method has an async twin with an
@@ -126,19 +127,6 @@ class Sandbox:
     read_text = blocking(aread_text)
     upload = blocking(aupload)
     download = blocking(adownload)
-    close = blocking(aclose)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id} on {self.provider}>"

@@ -67,7 +67,7 @@ class Files:
                 content = file.read(text.MAX_PAGE + 1)
                 if len(content) > text.MAX_PAGE:
                     raise failure(errno.EFBIG, f"Binary file exceeds maximum preview size of {text.MAX_PAGE} bytes")
-                page: dict[str, Any] = {"lines": 0, "total": None, "cut": False}
+                page: dict[str, Any] = {"lines": 0, "total": None}
             else:
                 content, page = text.read_page(file, offset, limit, check)
         stream.write(content)
@@ -99,7 +99,14 @@ class Files:
         return self._search(stream, skip, under).glob(path, pattern)
 
     def grep(
-        self, stream: Stream, path: str, text: str, pattern: str | None, max_count: int | None, skip: list[str], under: str
+        self,
+        stream: Stream,
+        path: str,
+        text: str,
+        pattern: str | None,
+        max_count: int | None,
+        skip: list[str],
+        under: str,
     ) -> dict[str, Any]:
         return self._search(stream, skip, under).grep(path, text, pattern, max_count)
 

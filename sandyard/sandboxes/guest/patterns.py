@@ -80,7 +80,9 @@ def _expand_braces(text: str) -> set[str]:
         for choice in expanding:
             braces = _INNERMOST_BRACES.search(choice)
             if braces:
-                pending.update(choice[: braces.start()] + part + choice[braces.end() :] for part in braces[1].split(","))
+                pending.update(
+                    choice[: braces.start()] + part + choice[braces.end() :] for part in braces[1].split(",")
+                )
             else:
                 done.add(choice)
     return done

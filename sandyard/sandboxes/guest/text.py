@@ -44,7 +44,7 @@ def read_page(file: BinaryIO, offset: int, limit: int, check: Callable[[], None]
     rest = file.read(_COUNT_LINES_WITHIN + 1)
     remaining = rest.count(b"\n") + (rest[-1:] not in (b"", b"\n"))
     total = skipped + len(lines) + remaining if len(rest) <= _COUNT_LINES_WITHIN else None
-    return b"\n".join(lines), {"lines": len(lines), "total": total, "cut": cut}
+    return b"\n".join(lines), {"lines": len(lines), "total": total}
 
 
 def _skip_lines(file: BinaryIO, count: int, check: Callable[[], None]) -> int:

@@ -85,7 +85,13 @@ def user_for(engine: Engine, mounts: Mapping[str, Mount], image_user: str) -> st
 def _bind(point: str, mount: Mount) -> dict[str, Any]:
     # Docker would leave whatever is mounted beneath a read-only source writable.
     options = {"NonRecursive": mount.read_only}
-    return {"Type": "bind", "Source": str(mount.source), "Target": point, "ReadOnly": mount.read_only, "BindOptions": options}
+    return {
+        "Type": "bind",
+        "Source": str(mount.source),
+        "Target": point,
+        "ReadOnly": mount.read_only,
+        "BindOptions": options,
+    }
 
 
 def _gpu_request(gpus: str | int | tuple[str, ...]) -> DeviceRequest:

@@ -35,11 +35,15 @@ class Engine:
         try:
             yield
         except APIError as error:
-            raise ProviderError(f"Docker at {self.endpoint} could not {action}: {error.explanation or error}") from error
+            raise ProviderError(
+                f"Docker at {self.endpoint} could not {action}: {error.explanation or error}"
+            ) from error
         except (DockerException, OSError) as error:
             denied = "Permission denied" in str(error)
             fix = "Join the group that owns the socket" if denied else "Start Docker, or point DOCKER_HOST at it"
-            raise ProviderUnavailableError(f"Cannot reach Docker at {self.endpoint}. {fix} ({_root_cause(error)})") from error
+            raise ProviderUnavailableError(
+                f"Cannot reach Docker at {self.endpoint}. {fix} ({_root_cause(error)})"
+            ) from error
 
 
 def connect() -> Engine:

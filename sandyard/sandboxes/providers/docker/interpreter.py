@@ -30,7 +30,9 @@ def provide(engine: Engine, architecture: str, may_pull: bool, cancelled: thread
             if sys.platform == "linux" and os.uname().machine == _MACHINES.get(architecture):
                 output = _pack_on_host(script)
             else:
-                output = _pack_in(engine, images.provide(engine, images.DEFAULT_IMAGE, may_pull, cancelled)["Id"], script)
+                output = _pack_in(
+                    engine, images.provide(engine, images.DEFAULT_IMAGE, may_pull, cancelled)["Id"], script
+                )
             command, _, archive = output.partition(b"\n")
             _packed[architecture] = Interpreter(json.loads(command), archive)
         return _packed[architecture]

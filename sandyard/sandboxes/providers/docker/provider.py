@@ -46,7 +46,9 @@ class DockerProvider(Provider):
     async def create(self, plan: Plan) -> Instance:
         engine = await portal.in_thread(connect)
         name, cancelled = plan.config.image or images.DEFAULT_IMAGE, threading.Event()
-        image = await portal.in_thread(lambda: images.provide(engine, name, self.options.pull, cancelled), cancelled.set)
+        image = await portal.in_thread(
+            lambda: images.provide(engine, name, self.options.pull, cancelled), cancelled.set
+        )
         user = container.user_for(engine, plan.mounts, image["Config"].get("User") or "")
         if image["Id"] not in _images_without_python:
             with suppress(_DidNotStartError):
@@ -64,7 +66,9 @@ class DockerProvider(Provider):
             with engine.translated("list containers"):
                 found = engine.api.containers(all=True, filters={"label": container.ID_LABEL})
             labels = (entry["Labels"] for entry in found)
-            return [Listing(each[container.ID_LABEL], Owner.parse(each.get(container.OWNER_LABEL, ""))) for each in labels]
+            return [
+                Listing(each[container.ID_LABEL], Owner.parse(each.get(container.OWNER_LABEL, ""))) for each in labels
+            ]
 
         return await portal.in_thread(find)
 

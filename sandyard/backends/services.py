@@ -1,0 +1,159 @@
+"""Where a file operation is carried out: in the guest, on the host, or on whichever of them holds the path."""
+
+import asyncio
+import errno
+import posixpath
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
+
+from pydantic import Field, TypeAdapter
+from typing_extensions import TypedDict
+
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.guest.files import Files
+from sandyard.sandboxes.guest.text import MAX_PAGE
+from sandyard.sandboxes.guest.tree import Elsewhere, Tree, failure
+from sandyard.sandboxes.limits import explain_full_disk
+from sandyard.sandboxes.session import Session, once
+from sandyard.sandboxes.transfer import Collector
+
+T = TypeVar("T")
+Row = TypeVar("Row", bound=tuple[Any, ...])
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+
+
+class Found(TypedDict, Generic[Row]):
+    """What a listing or a search gives. Each row starts with an absolute path."""
+
+    rows: list[Row]
+    incomplete: Literal["budget", "unreadable"] | None
+
+
+class FileService(Protocol):
+    async def call(
+        self, operation: str, arguments: Mapping[str, Any], reply: TypeAdapter[T], data: bytes | None = None
+    ) -> tuple[T, bytes]:
+        """Carry out an operation of `guest.files` with `data` as its input, and return its result and its output."""
+
+
+class GuestFiles:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    async def call(
+        self, operation: str, arguments: Mapping[str, Any], reply: TypeAdapter[T], data: bytes | None = None
+    ) -> tuple[T, bytes]:
+        output = Collector(arguments.get("max_size", MAX_PAGE + 1))
+        send = None if data is None else once(data)
+        try:
+            result = await self._session.file_call(operation, arguments, reply, send=send, on_data=output.add)
+        except OSError as error:
+            if error.errno == errno.ENOSPC and not innermost(self._session.config.mounts, arguments["path"]):
+                raise failure(errno.ENOSPC, explain_full_disk(self._session)) from None
+            raise
+        return result, output.content()
+
+
+class HostFiles:
+    """Runs the guest's own code on a folder of the host."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._files = Files(tree)
+
+    async def call(
+        self, operation: str, arguments: Mapping[str, Any], reply: TypeAdapter[T], data: bytes | None = None
+    ) -> tuple[T, bytes]:
+        stream = _Buffers(data or b"")
+        serve = getattr(self._files, operation)
+        result = await portal.in_thread(lambda: serve(stream, **arguments), stream.cancelled.set)
+        return reply.validate_python(result), bytes(stream.output)
+
+
+class RoutedFiles:
+    """Serves each mount from the host, and all else from the guest. Searches cover both, each file once.
+
+    A link that leaves its mount is followed by the guest, so it means what it means to the shell. `hidden` paths
+    belong to other backends, and never show up in a listing.
+    """
+
+    def __init__(self, guest: FileService, mounts: Mapping[str, FileService], hidden: Iterable[str]) -> None:
+        self._guest, self._mounts, self._hidden = guest, mounts, list(hidden)
+
+    async def call(
+        self, operation: str, arguments: Mapping[str, Any], reply: TypeAdapter[T], data: bytes | None = None
+    ) -> tuple[T, bytes]:
+        if "skip" in arguments:
+            arguments = {**arguments, "skip": [*arguments["skip"], *self._hidden]}
+        if operation not in ("glob", "grep"):
+            return await self._serve(operation, arguments, reply, data)
+        root = arguments["path"]
+        beneath = [point for point in self._mounts if point != root and is_within(point, root)]
+        searches = [
+            {
+                **arguments,
+                "path": start,
+                "under": start[len(root) :],
+                "skip": [*arguments["skip"], *(point for point in beneath if point != start)],
+            }
+            for start in (*beneath, root)
+        ]
+        parts: list[Any] = await asyncio.gather(*(self._serve(operation, search, reply, None) for search in searches))
+        merged: Any = merge([found for found, _ in parts], arguments.get("max_count"))
+        return merged, b""
+
+    async def _serve(
+        self, operation: str, arguments: Mapping[str, Any], reply: TypeAdapter[T], data: bytes | None
+    ) -> tuple[T, bytes]:
+        if point := innermost(self._mounts, arguments["path"]):
+            inside = {**arguments, "path": arguments["path"][len(point) :] or "/"}
+            if "skip" in arguments:
+                inside["skip"] = [path[len(point) :] for path in arguments["skip"] if is_within(path, point)]
+            with suppress(Elsewhere):
+                result: Any
+                result, output = await self._mounts[point].call(operation, inside, reply, data)
+                if "skip" in arguments:
+                    result["rows"] = [(point + path, *rest) for path, *rest in result["rows"]]
+                return result, output
+        return await self._guest.call(operation, arguments, reply, data)
+
+
+def normalise(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def innermost(folders: Iterable[str], path: str) -> str | None:
+    return max((folder for folder in folders if is_within(path, folder)), key=len, default=None)
+
+
+def merge(parts: list[Found[Row]], max_count: int | None = None) -> Found[Row]:
+    rows = list(dict.fromkeys(row for part in parts for row in part["rows"]))
+    reasons = [part["incomplete"] for part in parts if part["incomplete"]]
+    if max_count is not None and len(rows) > max_count:
+        reasons.append("budget")
+    return {"rows": sorted(rows[:max_count]), "incomplete": min(reasons, default=None)}
+
+
+class _Buffers:
+    def __init__(self, data: bytes) -> None:
+        self._input = data
+        self.output = bytearray()
+        self.cancelled = threading.Event()
+
+    def read(self) -> bytes:
+        self.check()
+        data, self._input = self._input, b""
+        return data
+
+    def write(self, data: bytes) -> None:
+        self.check()
+        self.output += data
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise failure(errno.ECANCELED)
