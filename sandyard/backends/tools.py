@@ -65,7 +65,7 @@ _MATCHES = TypeAdapter(Found[tuple[str, Count, str]])
 
 
 class FileTools(BackendProtocol):
-    """No tool raises: an exception would abort the agent's run, so each failure is a result that the model can act on."""
+    """No tool raises, which would abort the agent's run. Each failure is a result that the model can act on."""
 
     _unsearched: tuple[str, ...] = _KERNEL_FOLDERS
 

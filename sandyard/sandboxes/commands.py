@@ -4,7 +4,7 @@ import codecs
 import functools
 import os
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
@@ -155,8 +155,5 @@ def _input_stream(stdin: Input | None) -> AsyncIterator[bytes] | None:
 
 
 async def _from_caller(source: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    def step() -> Awaitable[bytes | None]:
-        return anext(source, None)
-
-    while (chunk := await portal.in_caller(step)) is not None:
+    while (chunk := await portal.in_caller(lambda: anext(source, None))) is not None:
         yield chunk

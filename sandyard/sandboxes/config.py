@@ -132,7 +132,7 @@ class Network(Section):
 
 
 class Config(BaseSettings, Section):
-    """Everything about a sandbox. `Config(...)` holds just what it is given; `Config.load()` reads the user's settings."""
+    """Everything about a sandbox. `Config(...)` holds just what it is given; `Config.load()` reads the user's own."""
 
     model_config = SettingsConfigDict(env_prefix="SANDYARD_", env_nested_delimiter="__", env_ignore_empty=True)
 

@@ -46,7 +46,7 @@ def prepare(config: Config) -> dict[str, Mount]:
 
 
 async def verify(session: Session, mounts: Mapping[str, Mount]) -> None:
-    """Raise `ProviderError` unless each mount is the host's folder, and readable. This is also the guest's first call."""
+    """Raise `ProviderError` unless each mount is the host's folder, and readable."""
     seen = await session.channel.call("hello", {}, _SEEN, patience=FILE_PATIENCE_SECONDS)
     for point, mount in mounts.items():
         if not seen[point]["readable"]:

@@ -12,7 +12,7 @@ import queue
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -87,12 +87,12 @@ def on_loop(method: Callable[P, Work[T]]) -> Callable[P, Work[T]]:
     return hop
 
 
-def blocking(method: Callable[P, Work[T]]) -> Callable[P, T]:
+def blocking(method: Callable[Concatenate[Any, P], Work[T]]) -> Callable[Concatenate[Any, P], T]:
     """Make the sync twin of an async method whose name starts with `a`."""
 
     @functools.wraps(method)
-    def twin(*args: P.args, **kwargs: P.kwargs) -> T:
-        return run(method(*args, **kwargs))
+    def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return run(method(self, *args, **kwargs))
 
     twin.__name__ = method.__name__[1:]
     twin.__qualname__ = method.__qualname__.removesuffix(method.__name__) + twin.__name__
@@ -107,9 +107,12 @@ def in_background(work: Work[T]) -> asyncio.Task[T]:
     return task
 
 
-async def in_caller(function: Callable[[], T | Awaitable[T]]) -> T:
-    """Call user code where the user is waiting, so that it may block, or call back in, without stalling the loop."""
-    outcome: asyncio.Future[T] = loop().create_future()
+async def in_caller(function: Callable[[], object]) -> Any:
+    """Call user code where the user is waiting, so that it may block, or call back in, without stalling the loop.
+
+    Return what it returns, awaited if need be.
+    """
+    outcome: asyncio.Future[Any] = loop().create_future()
 
     def errand() -> None:
         try:

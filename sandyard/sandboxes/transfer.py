@@ -79,7 +79,7 @@ async def download(session: Session, remote: str, local: Path, max_size: int) ->
 
 
 def _on_host(session: Session, local: Path) -> tuple[Tree, str]:
-    """The user's own links are followed. Inside a writable mount, links are the sandbox's, and cannot lead out of it."""
+    """The user's own links are followed. Those in a writable mount are the sandbox's, and cannot lead out of it."""
     sources = {
         os.path.realpath(mount.source): point for point, mount in session.config.mounts.items() if not mount.read_only
     }

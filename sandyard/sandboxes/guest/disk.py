@@ -118,7 +118,8 @@ class DiskWatch:
 
     def _changed_files(self) -> Iterator[os.stat_result]:
         yield from _deleted_but_open()
-        changed, unchanged = ["/"], []  # Changed folders go first: a writer is most likely there.
+        changed = ["/"]  # These folders go first: a writer is most likely there.
+        unchanged: list[str] = []
         with ExitStack() as restore:
             while changed or unchanged:
                 for path, info in _entries((changed or unchanged).pop()):

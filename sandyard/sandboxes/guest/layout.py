@@ -73,7 +73,7 @@ def which(name: str, environment: dict[str, str]) -> str | None:
 
 
 def _choose_user(wanted: str) -> tuple[int, int, str, str]:
-    """Return the uid, gid, name and home for Docker's `user[:group]`. Root is chosen by `0:0` exactly, and never else."""
+    """Return the uid, gid, name and home for Docker's `user[:group]`. Only `0:0` gives root."""
     if os.getuid() != 0:
         wanted = f"{os.getuid()}:{os.getgid()}"
     user, _, group = wanted.partition(":")

@@ -65,7 +65,7 @@ def describe(plan: Plan, options: Any, enforcement: Enforcement, image_id: str, 
 
 
 def user_for(engine: Engine, mounts: Mapping[str, Mount], image_user: str) -> str:
-    """Whoever makes files in the mounts belong to the host's user; with no mounts, the image's user unless it is root."""
+    """Whoever makes files in the mounts belong to the host's user; with none, the image's user, if not root."""
     unprivileged = "" if image_user == "0:0" else image_user
     if not mounts or not hasattr(os, "geteuid"):
         return unprivileged

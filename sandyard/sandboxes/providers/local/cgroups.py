@@ -38,12 +38,15 @@ class Cgroup:
         # The kernel lets go of a cgroup a moment after its last process has ended. A later sweep gets any that stay.
         from tenacity import AsyncRetrying, retry_if_result, stop_after_delay, wait_exponential
 
+        async def attempt() -> bool:
+            return self._try_to_remove()
+
         await AsyncRetrying(
             retry=retry_if_result(lambda removed: not removed),
             wait=wait_exponential(0.002, max=0.2),
             stop=stop_after_delay(5),
             retry_error_callback=lambda _: False,
-        )(self._try_to_remove)
+        )(attempt)
 
     def _try_to_remove(self) -> bool:
         for folder in self.folders:

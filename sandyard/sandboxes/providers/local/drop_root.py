@@ -48,7 +48,7 @@ def _mapped_copy(folder: str, read_only: bool) -> int:
     except OSError as error:
         if not read_only:
             sys.exit(
-                f"root cannot lend {folder} to a sandbox, as its file system has no id-mapped mounts ({error.strerror}). "
+                f"root cannot lend {folder} to a sandbox, as its file system has no id maps ({error.strerror}). "
                 'Use a folder on ext4, XFS or Btrfs, run as a plain user, or use provider = "docker"'
             )
     return tree
