@@ -1,0 +1,1 @@
+"""Time Sandyard's backends beside plain `docker exec`. docs/performance.md has the method."""

@@ -1,0 +1,61 @@
+"""What Sandyard is compared with: the usual hand-written Docker backend, and no sandbox at all."""
+
+import io
+import subprocess
+import tarfile
+
+import docker
+from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
+from deepagents.backends.sandbox import BaseSandbox
+
+
+class PlainDocker(BaseSandbox):
+    """One `docker exec` for each command, under the stock file tools. It sets no limits."""
+
+    def __init__(self, image: str) -> None:
+        self._client = docker.from_env()
+        # `create` rather than `run`, which would pull a missing image.
+        self._container = self._client.containers.create(image, ["sleep", "infinity"], network_disabled=True)
+        try:
+            self._container.start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def id(self) -> str:
+        return self._container.id
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        exit_code, output = self._container.exec_run(["bash", "-c", command])
+        return ExecuteResponse(output=output.decode(), exit_code=exit_code)
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            for path, content in files:
+                member = tarfile.TarInfo(path.lstrip("/"))
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+        self._container.put_archive("/", archive.getvalue())
+        return [FileUploadResponse(path=path) for path, _ in files]
+
+    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        return [FileDownloadResponse(path=path, content=self._download(path)) for path in paths]
+
+    def close(self) -> None:
+        self._container.remove(force=True)
+        self._client.close()
+
+    def _download(self, path: str) -> bytes:
+        chunks, _ = self._container.get_archive(path)
+        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as tar:
+            return tar.extractfile(tar.next()).read()
+
+
+class BareShell:
+    """`bash -c` on the host: the cost of the command itself."""
+
+    def execute(self, command: str) -> ExecuteResponse:
+        done = subprocess.run(["bash", "-c", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        return ExecuteResponse(output=done.stdout, exit_code=done.returncode)
