@@ -1,0 +1,5 @@
+"""`python -m sandyard`."""
+
+from sandyard.cli import main
+
+main()

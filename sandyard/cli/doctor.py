@@ -1,0 +1,90 @@
+"""`sandyard doctor`: which providers work here, what each enforces, and how to mend the rest."""
+
+import textwrap
+import time
+from dataclasses import dataclass
+
+import typer
+
+from sandyard import Config, ProviderError, Sandbox, SandyardError
+from sandyard.cli import options
+from sandyard.cli.escapes import plain
+from sandyard.cli.messages import reporting_failures
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.providers import Enforcement, choose_provider, load_provider, provider_names
+
+# A start elsewhere may cost money, so other providers get one only when they are the configured one.
+_FREE_TO_START = ("local", "docker")
+
+
+@dataclass
+class _Diagnosis:
+    works: bool = False
+    detail: str = ""
+    enforcement: Enforcement | None = None
+
+
+def doctor(config_file: options.ConfigOption = None) -> None:
+    """Show which providers work here, and how to mend the rest.
+
+    Starts a trial sandbox on each, and never pulls an image. Exits 0 if the configured provider works.
+    """
+    with reporting_failures():
+        config = options.load_config(config_file)
+        working = set()
+        for name in provider_names():
+            diagnosis = _examine(name, config)
+            _show(name, diagnosis)
+            if diagnosis.works:
+                working.add(name)
+
+        automatic = _automatic_choice(config)
+        works = (automatic if config.provider == "auto" else config.provider) in working
+        typer.echo(f'"auto" picks {automatic or "none"}.')
+        typer.echo(f"The configured provider, {config.provider}, {_verdict(works)}.")
+    raise typer.Exit(0 if works else 1)
+
+
+def _examine(name: str, config: Config) -> _Diagnosis:
+    diagnosis = _Diagnosis()
+    try:
+        diagnosis.enforcement = portal.run(load_provider(name, config).probe())
+        if name in (*_FREE_TO_START, config.provider):
+            diagnosis.detail = f"A sandbox started, ran a command and closed in {_time_trial(name, config):.2f} s."
+        else:
+            diagnosis.detail = "It answers. Make it the configured provider to try a sandbox on it."
+        diagnosis.works = True
+    except SandyardError as error:
+        diagnosis.detail = str(error)
+    return diagnosis
+
+
+def _time_trial(name: str, config: Config) -> float:
+    # An examination changes nothing: no pull, no container kept, and none of the user's commands.
+    harmless = {"pull": False, "auto_remove": True}
+    trial = config.merge(provider=name, setup=(), providers={"docker": harmless} if name == "docker" else {})
+    started = time.monotonic()
+    with Sandbox.start(trial) as box:
+        result = box.run("true")
+    if result.exit_code != 0:
+        raise ProviderError(f"A sandbox started, but `true` exited with {result.exit_code} in it. {result.output}")
+    return time.monotonic() - started
+
+
+def _automatic_choice(config: Config) -> str | None:
+    try:
+        return portal.run(choose_provider(config.merge(provider="auto"))).name
+    except SandyardError:
+        return None  # Each provider's own reason has been shown.
+
+
+def _show(name: str, diagnosis: _Diagnosis) -> None:
+    lines = [diagnosis.detail]
+    if diagnosis.enforcement:
+        lines.append("Limits: " + ", ".join(f"{limit} {how}" for limit, how in diagnosis.enforcement.items()))
+    typer.echo(f"{typer.style(plain(name), bold=True)} {_verdict(diagnosis.works)}")
+    typer.echo(textwrap.indent(plain("\n".join(lines)), "  ") + "\n")
+
+
+def _verdict(works: bool) -> str:
+    return typer.style("works", fg="green") if works else typer.style("is not ready", fg="red")

@@ -1,0 +1,47 @@
+"""Sandyard's own words. They go to stderr, which leaves stdout to the command and to results."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from sandyard import ConfigError, SandyardError
+from sandyard.cli.escapes import plain
+
+
+def say(message: str) -> None:
+    """Print a message, which may quote a sandbox or a file: none of its escape codes reach the terminal."""
+    print(f"sandyard: {plain(message)}", file=sys.stderr)
+
+
+def show_warning(message: Warning | str, *_origin: object, **_details: object) -> None:
+    """Stand in for `warnings.showwarning`, without the file name and source line."""
+    say(f"warning: {message}")
+
+
+@contextmanager
+def reporting_failures(*, exit_code: int = 1, usage_exit_code: int = 2) -> Iterator[None]:
+    """Turn each expected failure into a message and an exit code. Only a bug gives a traceback."""
+    try:
+        yield
+    except BrokenPipeError:
+        # The reader has what it wanted, as with `| head`.
+        _discard_further_output()
+        raise typer.Exit(128 + signal.SIGPIPE) from None
+    except SandyardError as error:
+        say(str(error))
+        raise typer.Exit(usage_exit_code if isinstance(error, ConfigError) else exit_code) from None
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+        _discard_further_output()
+        raise typer.Exit(exit_code) from None
+
+
+def _discard_further_output() -> None:
+    """Python flushes both streams at exit, and a write that has failed once would fail again there, noisily."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in (1, 2):
+        os.dup2(nowhere, descriptor)

@@ -1,0 +1,69 @@
+"""The flags that describe a sandbox, shared by the commands that start one."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sandyard import Config, ConfigError, Mount
+
+ConfigOption = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="Read this file instead of ./sandyard.toml.")
+]
+ProviderOption = Annotated[
+    str | None, typer.Option("--provider", metavar="NAME", help="Where sandboxes run; `sandyard doctor` lists them.")
+]
+ImageOption = Annotated[str | None, typer.Option("--image", metavar="IMAGE", help="The container image.")]
+DataOption = Annotated[str | None, typer.Option("--data", metavar="DIR", help="Mount this folder at /data.")]
+MountOption = Annotated[
+    list[str] | None,
+    typer.Option("--mount", metavar="SRC:DST[:ro]", help="Mount the host's folder SRC at DST. May be repeated."),
+]
+TimeoutOption = Annotated[
+    str | None, typer.Option("--timeout", metavar="TIME", help="Stop a command after this long: 30, 90s, 1h.")
+]
+MemoryOption = Annotated[str | None, typer.Option("--memory", metavar="SIZE", help="The memory limit: 512m, 2g.")]
+
+_MOUNT = re.compile(r"(?P<source>.+):(?P<target>/[^:]*)(?::(?P<mode>ro|rw))?", re.DOTALL)
+
+
+def load_config(
+    path: Path | None,
+    *,
+    provider: str | None = None,
+    image: str | None = None,
+    data: str | None = None,
+    mounts: Sequence[str] | None = None,
+    timeout: str | None = None,
+    memory: str | None = None,
+) -> Config:
+    """Return the configuration in force, with the flags that were given laid over it."""
+    mount_flags = [*(mounts or ()), *([] if data is None else [f"{data}:/data"])]
+    fields = _given(
+        provider=provider,
+        image=image,
+        mounts=_parse_mounts(mount_flags) or None,
+        limits=_given(timeout=timeout, memory=memory) or None,
+    )
+    return Config.load(path).merge(**fields)
+
+
+def _given(**flags: object) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _parse_mounts(flags: Sequence[str]) -> dict[str, Mount]:
+    mounts = {}
+    for flag in flags:
+        parts = _MOUNT.fullmatch(flag)
+        if parts is None:
+            raise ConfigError(
+                f"Cannot mount {flag!r}: expected a host folder and an absolute path in the sandbox, "
+                "as in ./raw:/inputs or ./raw:/inputs:ro."
+            )
+        if parts["target"] in mounts:
+            raise ConfigError(f"Two folders are mounted at {parts['target']}. Give each its own path.")
+        mounts[parts["target"]] = Mount(parts["source"], read_only=parts["mode"] == "ro")
+    return mounts

@@ -1,0 +1,136 @@
+"""`sandyard batch`, as a shell would call it."""
+
+import json
+import signal
+import uuid
+from pathlib import Path
+
+import pytest
+
+from sandyard import Config, ProviderError
+from sandyard.sandboxes.batch.runner import MAX_FAILED_STARTS, run_tasks
+from sandyard.sandboxes.batch.tasks import Task
+
+BATCH = ("batch", "tasks.jsonl", "--out", "results.jsonl")
+RESULTS = Path("results.jsonl")
+
+each_provider = pytest.mark.usefixtures("on_each_provider")
+local = pytest.mark.local
+
+
+def write_tasks(*tasks):
+    Path("tasks.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))
+
+
+def read_results():
+    return {result["id"]: result for result in map(json.loads, RESULTS.read_text().splitlines())}
+
+
+@each_provider
+def test_each_task_gets_a_fresh_sandbox_and_a_result(sandyard):
+    write_tasks(
+        {"id": 1, "command": "python src/a.py", "files": {"src/a.py": "print(input() * 2)"}, "stdin": "é"},
+        {"id": "fresh", "command": ["test", "-e", "src/a.py"]},
+        {"id": "slow", "command": "sleep 30", "timeout": 0.2},
+    )
+    run = sandyard(*BATCH, "-j", "1")
+    assert (run.returncode, run.stdout) == (0, b"")
+    assert b"1 passed, 1 failed, 1 hit the timeout limit" in run.stderr
+    results = read_results()
+    assert results[1].pop("duration") > 0
+    assert results[1] == {
+        "version": 1,
+        "id": 1,
+        "exit_code": 0,
+        "limit": None,
+        "truncated": False,
+        "stdout": "éé\n",
+        "stderr": "",
+        "output": "éé\n",
+    }
+    assert results["fresh"]["exit_code"] == 1
+    assert (results["slow"]["exit_code"], results["slow"]["limit"]) == (124, "timeout")
+
+
+@local
+def test_jobs_is_how_many_run_at_once(sandyard):
+    meet = "touch /data/{0}; until [ -e /data/{1} ]; do sleep 0.05; done; sleep 0.5; touch /data/met"
+    write_tasks(
+        {"id": "a", "command": meet.format("a", "b")},
+        {"id": "b", "command": meet.format("b", "a")},
+        {"id": "c", "command": "test -e /data/met"},
+    )
+    assert b"3 passed" in sandyard(*BATCH, "-j", "2", "--data", "data", "--timeout", "20").stderr
+
+
+@each_provider
+def test_results_are_stored_as_they_finish_and_ctrl_c_leaves_nothing(sandyard, is_running, wait_until):
+    name = uuid.uuid4().hex
+    write_tasks({"id": "slow", "command": f"exec -a {name} sleep 100"}, {"id": "quick", "command": "true"})
+    process = sandyard.start(*BATCH)
+    wait_until(lambda: is_running(name) and RESULTS.read_text())
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130
+    assert process.stderr.read().startswith(b"sandyard: 1 of 2 tasks")
+    assert list(read_results()) == ["quick"]
+    assert not is_running(name)
+
+
+@local
+def test_a_task_that_cannot_be_run_is_reported_safely_and_the_rest_go_on(sandyard):
+    hostile = "[/bold]\x1b]0;title\x07"
+    write_tasks({"id": hostile, "command": "true", "files": {f"/proc/{hostile}": ""}}, {"id": 2, "command": "true"})
+    shown, _ = sandyard.on_terminal(*BATCH, "-j", "1")
+    assert sandyard.started[0].returncode == 1
+    assert b"2/2" in shown
+    assert b"[/bold]" in shown
+    assert b"\x1b]" not in shown
+    results = read_results()
+    assert results[hostile]["exit_code"] is None
+    assert "/proc/" in results[hostile]["error"]
+    assert results[2]["exit_code"] == 0
+
+
+def test_a_bad_last_line_stops_the_batch_before_anything_runs(sandyard):
+    write_tasks({"id": 1, "command": "touch /data/ran"}, {"id": 2, "command": "true", "timout": 1})
+    run = sandyard(*BATCH, "--data", "data")
+    assert run.returncode == 2
+    assert run.stderr == b"sandyard: tasks.jsonl, line 2: unknown key 'timout'; did you mean 'timeout'?\n"
+    assert not Path("data/ran").exists()
+    assert not RESULTS.exists()
+
+
+def test_a_pipe_is_refused_since_checking_it_would_use_it_up(sandyard):
+    run = sandyard("batch", "/dev/stdin", "--out", "results.jsonl")
+    assert run.returncode == 2
+    assert b"not a regular file" in run.stderr
+
+
+@local
+def test_earlier_results_are_replaced_only_when_asked(sandyard):
+    write_tasks({"id": 1, "command": "true"})
+    RESULTS.write_text("precious\n")
+    refused = sandyard(*BATCH)
+    assert (refused.returncode, RESULTS.read_text()) == (2, "precious\n")
+    assert b"--overwrite" in refused.stderr
+    assert b"is the tasks file" in sandyard("batch", "tasks.jsonl", "--out", "./tasks.jsonl", "--overwrite").stderr
+    assert sandyard(*BATCH, "--overwrite").returncode == 0
+    assert list(read_results()) == [1]
+
+
+def test_a_provider_that_cannot_work_stops_the_batch_and_spares_earlier_results(sandyard, monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    write_tasks({"id": 1, "command": "true"})
+    RESULTS.write_text("precious\n")
+    run = sandyard(*BATCH, "--overwrite", "--provider", "docker", "--image", "sandyard-python")
+    assert (run.returncode, RESULTS.read_text()) == (1, "precious\n")
+    assert b"absent.sock" in run.stderr
+
+
+async def test_a_provider_that_keeps_failing_stops_the_batch(monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    config = Config.load().merge(provider="docker", image="sandyard-python")
+    tasks = (Task(number, "true") for number in range(100))
+    with pytest.raises(ProviderError, match=r"(?s)in a row.*absent\.sock"):
+        [outcome async for outcome in run_tasks(tasks, config, jobs=1)]
+    assert next(tasks).id == MAX_FAILED_STARTS

@@ -1,0 +1,73 @@
+"""`sandyard doctor`, as a shell would call it."""
+
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from socketserver import ThreadingUnixStreamServer
+
+import pytest
+
+
+@pytest.fixture
+def requests_to_an_empty_daemon(monkeypatch, tmp_path):
+    """Point Docker at a stand-in that has no images, and return the requests it gets."""
+    requests = []
+
+    class Daemon(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(f"{self.command} {self.path}")
+            answers = {"version": {"ApiVersion": "1.41"}, "info": {"OSType": "linux"}, "containers/json": []}
+            answer = answers.get(re.sub(r"^/(v[\d.]+/)?|\?.*", "", self.path))
+            self.send_response(404 if answer is None else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"message": "not found"} if answer is None else answer).encode())
+
+        do_POST = do_GET
+
+        def log_message(self, *_details):
+            pass
+
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/d.sock")
+    with ThreadingUnixStreamServer(f"{tmp_path}/d.sock", Daemon) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield requests
+        server.shutdown()
+
+
+@pytest.mark.usefixtures("on_each_provider")
+def test_a_working_provider_is_tried_without_the_users_setup(sandyard, provider_fields):
+    Path("sandyard.toml").write_text('setup = ["false"]')
+    run = sandyard("doctor")
+    assert run.returncode == 0
+    assert f"{provider_fields['provider']} works\n  A sandbox started" in run.stdout.decode()
+    assert b"network hard" in run.stdout
+
+
+@pytest.mark.local
+@pytest.mark.parametrize(("configured", "exit_code"), [("auto", 0), ("docker", 1)])
+def test_only_the_configured_provider_decides_the_exit_code(sandyard, monkeypatch, tmp_path, configured, exit_code):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    monkeypatch.setenv("SANDYARD_PROVIDER", configured)
+    run = sandyard("doctor")
+    assert run.returncode == exit_code
+    assert b"docker is not ready" in run.stdout
+    assert b"absent.sock" in run.stdout
+    assert b'"auto" picks local' in run.stdout
+
+
+def test_a_missing_image_is_named_and_not_pulled(sandyard, monkeypatch, requests_to_an_empty_daemon):
+    monkeypatch.setenv("SANDYARD_PROVIDER", "docker")
+    monkeypatch.setenv("SANDYARD_IMAGE", "sandyard-python")
+    run = sandyard("doctor")
+    assert run.returncode == 1
+    assert b"docker pull sandyard-python" in run.stdout
+    assert {request.split()[0] for request in requests_to_an_empty_daemon} == {"GET"}
+
+
+def test_a_bad_setting_is_named(sandyard):
+    Path("other.toml").write_text("[limits]\nmemroy = 1")
+    run = sandyard("doctor", "--config", "other.toml")
+    assert run.returncode == 2
+    assert b"memroy" in run.stderr

@@ -1,0 +1,66 @@
+"""Reading a tasks file."""
+
+import re
+
+import pytest
+
+from sandyard import ConfigError
+from sandyard.sandboxes.batch.tasks import MAX_LINE_BYTES, Task, count_tasks, read_tasks
+
+FIRST = b'{"id": 7, "command": "true"}\n'
+
+
+@pytest.fixture
+def tasks_file(tmp_path):
+    return tmp_path / "tasks.jsonl"
+
+
+def test_a_file_saved_on_windows_or_exported_from_a_table_is_read(tasks_file):
+    tasks_file.write_text(
+        '\ufeff{"id": 1, "command": "cat", "stdin": "a\u2028b", "files": null, "timeout": null}\r\n'
+        "\r\n  \r\n"
+        '{"id": "é", "command": ["echo", ""], "files": {"a/b.py": ""}, "timeout": "2m"}',
+        encoding="utf-8",
+    )
+    assert list(read_tasks(tasks_file)) == [
+        Task(1, "cat", stdin="a\u2028b"),
+        Task("é", ["echo", ""], files={"a/b.py": ""}, timeout=120),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"id": "a", "command": "x"', "not valid JSON"),
+        (b"[", "starts a JSON array"),
+        (b'{"id": "a", "command": "x"}\r{"id": "b", "command": "x"}', "CR alone"),
+        (b'["a"]', "must be a JSON object"),
+        (b'{"id": "a", "comand": "x"}', "unknown key 'comand'; did you mean 'command'?"),
+        (b'{"ID": "a", "command": "x"}', "did you mean 'id'?"),
+        (b'{"id": "a"}', "'command' is missing"),
+        (b'{"id": "7", "command": "x"}', "already used on line 1"),
+        (b'{"id": true, "command": "x"}', "'id': expected a number or a non-empty string"),
+        (b'{"id": NaN, "command": "x"}', "'id': expected a number"),
+        (b'{"id": "a", "command": "x", "command": "y"}', "'command' is given twice"),
+        (b'{"id": "a", "command": []}', "'command': expected a string"),
+        (b'{"id": "a", "command": "x\\u0000"}', "no NUL"),
+        (b'{"id": "a", "command": "x", "files": {"a": {"b": ""}}}', "'files': expected a string"),
+        (b'{"id": "a", "command": "x", "stdin": "\\ud800"}', "'stdin': "),
+        (b'{"id": "a", "command": "x", "timeout": 0}', "'timeout': "),
+        (b'{"id": "a", "command": "x", "timeout": Infinity}', "'timeout': "),
+        (b'{"id": "a", "command": "x", "timeout": "soon"}', "'timeout': "),
+        (b'{"id": "caf\xe9", "command": "x"}', "not UTF-8"),
+        pytest.param(b'{"id": "a", "command": "x", "timeout": 1' + b"0" * 400 + b"}", "'timeout': ", id="huge"),
+        pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param(b" " * (MAX_LINE_BYTES + 1), "longer than 16", id="long"),
+    ],
+)
+def test_a_bad_line_is_named_with_its_cause(tasks_file, line, cause):
+    tasks_file.write_bytes(FIRST + b"\n" + line + b"\n")
+    with pytest.raises(ConfigError, match=f"line 3: .*{re.escape(cause)}"):
+        count_tasks(tasks_file)
+
+
+def test_a_task_is_yielded_before_the_next_line_is_parsed(tasks_file):
+    tasks_file.write_bytes(FIRST + b"not a task\n")
+    assert next(read_tasks(tasks_file)) == Task(7, "true")
