@@ -1,0 +1,53 @@
+"""HumanEval through `sandyard batch`: every right program passes, and every empty one fails."""
+
+import gzip
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HUMANEVAL = Path(__file__).resolve().parents[2] / "shared/data/HumanEval.jsonl.gz"
+
+pytestmark = pytest.mark.skipif(not HUMANEVAL.exists(), reason="../shared/data/HumanEval.jsonl.gz is absent")
+
+
+@pytest.fixture
+def problems(provider_fields):
+    """All of them on `local`, and a sample of 8 where a sandbox is slower to start."""
+    with gzip.open(HUMANEVAL, "rt", encoding="utf-8") as file:
+        problems = [json.loads(line) for line in file]
+    assert len(problems) == 164
+    return problems if provider_fields["provider"] == "local" else problems[::21]
+
+
+@pytest.fixture
+def run_batch(provider_fields, problems, tmp_path, monkeypatch):
+    for name, value in provider_fields.items():
+        monkeypatch.setenv(f"SANDYARD_{name.upper()}", value if isinstance(value, str) else json.dumps(value))
+    tasks_file, results_file = tmp_path / "tasks.jsonl", tmp_path / "results.jsonl"
+
+    def run(body_of):
+        tasks_file.write_text("".join(json.dumps(as_task(problem, body_of(problem))) + "\n" for problem in problems))
+        subprocess.run([sys.executable, "-m", "sandyard", "batch", tasks_file, "--out", results_file], check=True)
+        results = [json.loads(line) for line in results_file.read_text().splitlines()]
+        assert sorted(result["id"] for result in results) == sorted(problem["task_id"] for problem in problems)
+        return results
+
+    return run
+
+
+def as_task(problem, body):
+    program = f"{problem['prompt']}{body}{problem['test']}\ncheck({problem['entry_point']})"
+    return {"id": problem["task_id"], "command": "python main.py", "files": {"main.py": program}}
+
+
+def test_every_solution_passes(run_batch):
+    results = run_batch(lambda problem: problem["canonical_solution"])
+    assert [result for result in results if result["exit_code"] != 0] == []
+
+
+def test_every_empty_body_fails_its_check(run_batch):
+    results = run_batch(lambda problem: "    pass\n")
+    assert [result for result in results if result["exit_code"] != 1 or "in check" not in result["stderr"]] == []
