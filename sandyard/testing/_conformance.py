@@ -1,0 +1,32 @@
+"""The topics, gathered into the one class that a provider subclasses."""
+
+from sandyard.testing._api import ApiCases
+from sandyard.testing._commands import CommandCases
+from sandyard.testing._defaults import DefaultCases
+from sandyard.testing._hostile import HostileCases
+from sandyard.testing._lifecycle import LifecycleCases
+from sandyard.testing._limits import LimitCases
+from sandyard.testing._mounts import MountCases
+from sandyard.testing._stress import StressCases
+from sandyard.testing._tools import ToolCases
+from sandyard.testing._transfer import TransferCases
+
+
+class ConformanceSuite(
+    StressCases,
+    LifecycleCases,
+    HostileCases,
+    LimitCases,
+    DefaultCases,
+    MountCases,
+    ToolCases,
+    TransferCases,
+    CommandCases,
+    ApiCases,
+):
+    """Every behaviour that Sandyard promises, tested on one provider. No case skips.
+
+    Supply a `sandbox_config` fixture, of class scope or wider, that returns a `Config` with the limits,
+    mounts and network left at their defaults. Override the `differences` fixture to declare where the
+    provider truly differs.
+    """

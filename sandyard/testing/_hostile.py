@@ -1,0 +1,76 @@
+"""C10 and F12: code that turns on the sandbox itself. Each case has a sandbox of its own."""
+
+import stat
+from pathlib import Path
+
+import pytest
+
+from sandyard.testing._fixtures import Cases, Start
+from sandyard.testing._probes import (
+    LINGER,
+    PATIENCE,
+    REPORT_AND_LINGER,
+    eventually,
+    exists,
+    is_running,
+    output_of,
+    promptly,
+    python,
+    reported_pid,
+    require_isolation,
+    start_daemon,
+)
+
+# Written without pkill and prlimit: an image that lacks them would pass untested.
+ATTACKS = {
+    "interrupt_pid_1": "for name in INT TERM HUP QUIT USR1 STOP KILL; do kill -$name 1; done",
+    "kill_parent": "kill -9 $PPID",
+    "kill_own_group": "kill -9 0",
+    "kill_python": 'for p in /proc/[0-9]*; do case "$(cat $p/comm)" in python*) kill -9 ${p#/proc/};; esac; done',
+    "starve_pid_1": python("import resource; resource.prlimit(1, resource.RLIMIT_NOFILE, (1, 1))"),
+    "write_to_pid_1_streams": "for fd in 0 1 2 3 4 5 6 7 8 9; do echo garbage > /proc/1/fd/$fd; done",
+}
+SET_ID_MAKERS = {
+    "open": "os.close(os.open('made', os.O_CREAT | os.O_WRONLY, 0o6755))",
+    "mknod": "os.mknod('made', 0o106755)",
+    "fchmod": "os.fchmod(os.open('made', os.O_CREAT | os.O_WRONLY), 0o6755)",
+}
+
+
+class HostileCases(Cases):
+    @pytest.mark.parametrize("attack", ATTACKS)
+    def test_c10_sandbox_outlives_an_attack(self, start: Start, attack: str) -> None:
+        box = require_isolation(start())
+        box.write_text("kept.txt", "kept")
+        assert box.run(f"echo attacking; {ATTACKS[attack]}", timeout=PATIENCE).stdout.startswith("attacking\n")
+        assert promptly(lambda: output_of(box, "cat kept.txt")) == "kept"
+        assert promptly(lambda: box.run(LINGER, timeout=0.2)).limit == "timeout"
+
+    def test_c10_sandbox_outlives_killing_every_process(self, start: Start) -> None:
+        box = require_isolation(start())
+        victim = start_daemon(box)
+        box.run("kill -9 -1", timeout=PATIENCE)
+        eventually(lambda: not is_running(box, victim))
+        assert output_of(box, "echo answering") == "answering"
+
+    def test_c10_sandbox_outlives_deleting_every_file(self, start: Start) -> None:
+        box = require_isolation(start())
+        box.write_text("/workspace/doomed.txt", "doomed")
+        box.run("rm -rf /* 2> /dev/null")
+        assert not exists(box, "/workspace/doomed.txt")
+        box.write_text("again.txt", "again")
+        assert output_of(box, "cat again.txt") == "again"
+
+    def test_c1_child_that_changes_its_resource_limits_is_still_ended(self, start: Start) -> None:
+        box = start()
+        disguise = "for flag in x c e i q r; do ulimit -$flag 0; done 2> /dev/null"
+        result = box.run(f"({disguise}; exec setsid sh -c '{REPORT_AND_LINGER}') & {LINGER}", timeout=2)
+        pid = reported_pid(result.stdout)
+        eventually(lambda: not is_running(box, pid))
+
+    @pytest.mark.parametrize("call", SET_ID_MAKERS)
+    def test_f12_no_system_call_leaves_a_set_id_file(self, start: Start, tmp_path: Path, call: str) -> None:
+        box = start(mounts={"/data": tmp_path})
+        box.run(python(f"import os; open('tried', 'w'); {SET_ID_MAKERS[call]}"), cwd="/data")
+        assert (tmp_path / "tried").exists()
+        assert not [path for path in tmp_path.iterdir() if path.stat().st_mode & (stat.S_ISUID | stat.S_ISGID)]

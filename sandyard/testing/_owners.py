@@ -1,0 +1,60 @@
+"""Who owns which sandbox, as the provider sees it, and owners in processes of their own that a test can kill."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sandyard import Config
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.providers import Provider
+
+# A program for each moment at which an owner may die. It prints a line on getting there.
+MOMENTS = {
+    "idle": "box = Sandbox.start(config); print(flush=True)",
+    "mid_command": "Sandbox.start(config).run('echo; sleep 600', on_output=lambda chunk: print(flush=True))",
+    "with_a_forked_child": """
+box = Sandbox.start(config)
+if os.fork():
+    print(flush=True)
+""",
+    "before_the_guest_is_sent": """
+provider = type(load_provider(config.provider, config))
+create = provider.create
+async def create_and_stall(self, plan):
+    instance = await create(self, plan)
+    print(flush=True)
+    await asyncio.sleep(600)
+provider.create = create_and_stall
+Sandbox.start(config)
+""",
+}
+# Each process ends with its standard input, so none outlives the test.
+_PROGRAM = """
+import asyncio, os, sys
+from sandyard import Config, Sandbox
+from sandyard.sandboxes.providers import load_provider
+config = Config.model_validate_json(sys.stdin.readline())
+{moment}
+sys.stdin.read()
+"""
+
+
+def sandboxes_of(provider: Provider, pid: int) -> set[str]:
+    """The ids of the sandboxes that exist and that this process started."""
+    return {listing.id for listing in portal.run(provider.list()) if listing.owner and listing.owner.pid == pid}
+
+
+@contextmanager
+def owner_process(config: Config, program: str) -> Iterator[subprocess.Popen[str]]:
+    """Run a program that has `config` at hand, and yield its process once it has printed a line."""
+    command = [sys.executable, "-c", _PROGRAM.format(moment=program)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as owner:
+        assert owner.stdin
+        assert owner.stdout
+        try:
+            print(config.model_dump_json(exclude_unset=True), file=owner.stdin, flush=True)
+            assert owner.stdout.readline(), "the owner ended before it was ready"
+            yield owner
+        finally:
+            owner.kill()

@@ -1,0 +1,167 @@
+"""Ways to observe a sandbox. Those that look inside need only a POSIX shell."""
+
+import asyncio
+import os
+import re
+import shlex
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from deepagents.backends.protocol import BackendProtocol
+
+from sandyard import Chunk, Sandbox
+
+T = TypeVar("T")
+
+# Speed is not under test. Whatever should happen "at once" gets PATIENCE seconds, and whatever it must not
+# wait for lasts far longer, so that a loaded machine cannot confuse the two.
+PATIENCE = 30
+LINGER = "sleep 600"
+# Printing its id shows that the process was alive.
+REPORT_AND_LINGER = f"echo pid=$$; exec {LINGER}"
+
+ODD_NAMES = ["two words", 'it\'s "quoted"', "line\nbreak", "数据.txt", "-rf", "$(id);`id`*", "back\\slash"]
+
+
+def output_of(box: Sandbox, command: str) -> str:
+    """Run a command that must succeed, and return its standard output without the last line break."""
+    result = box.run(command)
+    assert result.exit_code == 0, f"{command!r} failed: {result.output}"
+    return result.stdout.removesuffix("\n")
+
+
+def python(source: str) -> str:
+    """The shell command that runs this Python source."""
+    return f"python -c {shlex.quote(source)}"
+
+
+def text_of(backend: BackendProtocol, path: str) -> str:
+    """Read a file with the file tool, which must succeed, and return its text without the last line break."""
+    result = backend.read(path)
+    assert result.error is None
+    assert result.file_data is not None
+    return result.file_data["content"].removesuffix("\n")
+
+
+def eventually(condition: Callable[[], T]) -> T:
+    """Wait for the condition to return something true, and return that."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {PATIENCE} s"
+        time.sleep(0.05)
+    return value
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """Make a call on a thread that, should it hang, does not keep the test run from ending."""
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return outcome
+
+
+def promptly(call: Callable[[], T]) -> T:
+    """Make a call that must not hang, and pass on its result or its exception."""
+    outcome = in_background(call)
+    eventually(outcome.done)
+    return outcome.result()
+
+
+def reported_pid(output: str) -> int:
+    """The id that a process printed as `pid=N`."""
+    match = re.search(r"pid=(\d+)", output)
+    assert match, f"the process never reported that it was alive: {output!r}"
+    return int(match[1])
+
+
+def is_running(box: Sandbox, pid: int) -> bool:
+    """Whether the process exists, even as a zombie."""
+    return output_of(box, f"if [ -d /proc/{pid} ]; then echo yes; fi") == "yes"
+
+
+def start_daemon(box: Sandbox) -> int:
+    """Leave a process running in the background, and return its id."""
+    pid = reported_pid(output_of(box, f"{LINGER} & echo pid=$!"))
+    assert is_running(box, pid)
+    return pid
+
+
+def exists(box: Sandbox, path: str | Path) -> bool:
+    """Whether the shell sees anything, a dangling link included, at this path."""
+    quoted = shlex.quote(str(path))
+    return output_of(box, f"if [ -e {quoted} ] || [ -L {quoted} ]; then echo yes; fi") == "yes"
+
+
+class Listener:
+    """An `on_output` callback that other threads and tasks can wait on."""
+
+    def __init__(self) -> None:
+        self.chunks: list[Chunk] = []
+
+    def __call__(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+
+    def first_line(self) -> str:
+        eventually(lambda: any("\n" in chunk.text for chunk in self.chunks))
+        return "".join(chunk.text for chunk in self.chunks).partition("\n")[0]
+
+    async def afirst_line(self) -> str:
+        return await asyncio.to_thread(self.first_line)
+
+
+@contextmanager
+def host_input(data: bytes) -> Iterator[int]:
+    """Put data on this process's standard input, and yield a descriptor from which to read what is left."""
+    reader, writer = os.pipe()
+    os.write(writer, data)
+    os.close(writer)
+    original = os.dup(0)
+    os.dup2(reader, 0)
+    try:
+        yield reader
+    finally:
+        os.dup2(original, 0)
+        os.close(original)
+        os.close(reader)
+
+
+def require_isolation(box: Sandbox) -> Sandbox:
+    """Return the sandbox, having seen that nothing done inside it can reach the host's processes or files."""
+    assert not box.config.mounts, "destructive cases need a sandbox without mounts"
+    with tempfile.NamedTemporaryFile() as canary:
+        assert not exists(box, canary.name), "the sandbox sees the host's files"
+    if _shares_host_kernel(box):
+        own_namespace = output_of(box, "readlink /proc/self/ns/pid")
+        assert own_namespace != os.readlink("/proc/self/ns/pid"), "the sandbox sees the host's processes"
+        assert not _writable_host_folders(box), "the sandbox can write to the host's disks"
+    return box
+
+
+def _shares_host_kernel(box: Sandbox) -> bool:
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    return boot_id.exists() and box.run(["cat", str(boot_id)]).stdout == boot_id.read_text()
+
+
+def _writable_host_folders(box: Sandbox) -> list[str]:
+    host_folders = ("/", "/usr", sys.base_prefix, sys.prefix, os.getcwd(), tempfile.gettempdir(), Path.home())
+    devices = (os.stat(folder).st_dev for folder in host_folders if os.path.exists(folder))
+    host_disks = {f"{os.major(device)}:{os.minor(device)}" for device in devices}
+    mounts = (line.split()[2:6] for line in output_of(box, "cat /proc/self/mountinfo").splitlines())
+    return [
+        path
+        for device, _, path, options in mounts
+        if device in host_disks and options.startswith("rw") and box.run(["test", "-d", path]).exit_code == 0
+    ]

@@ -1,0 +1,62 @@
+"""Feeds each provider to the suites, and ends the run with a table of providers by results."""
+
+from collections import Counter, defaultdict
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from sandyard import Config
+
+COLUMNS = ("passed", "declared differences", "failed", "skipped")
+# A test has a report for each of its phases, and the later of these outcomes stands.
+COLUMN_OF_OUTCOME = {
+    "passed": "passed",
+    "xfailed": "declared differences",
+    "skipped": "skipped",
+    "failed": "failed",
+    "error": "failed",
+}
+
+
+@pytest.fixture(scope="class")
+def sandbox_config(provider_fields: dict[str, Any]) -> Config:
+    return Config().merge(**provider_fields)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Give each test of this folder its row of the table. `local` takes no image, so has no cases for one."""
+    meaningless = set()
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent) and "provider_fields" in item.fixturenames:
+            provider = item.callspec.params["provider_fields"]
+            images = [image for marker in item.iter_markers("docker") for image in marker.args]
+            item.user_properties.append(("provider", ", ".join([provider, *images])))
+            if images and provider == "local":
+                meaningless.add(item)
+    items[:] = [item for item in items if item not in meaningless]
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
+    yield
+    if rows := count_results(terminalreporter.stats):
+        width = max(map(len, ["provider", *rows]))
+        terminalreporter.section("conformance")
+        terminalreporter.line("  ".join(["provider".ljust(width), *COLUMNS]))
+        for row, counts in sorted(rows.items()):
+            cells = (str(counts[column]).rjust(len(column)) for column in COLUMNS)
+            terminalreporter.line("  ".join([row.ljust(width), *cells]), red=counts["failed"] > 0)
+
+
+def count_results(reports: dict[str, list[pytest.TestReport]]) -> dict[str, Counter[str]]:
+    results = {}
+    for outcome, column in COLUMN_OF_OUTCOME.items():
+        for report in reports.get(outcome, []):
+            if row := dict(getattr(report, "user_properties", [])).get("provider"):
+                results[report.nodeid] = row, column
+    rows: dict[str, Counter[str]] = defaultdict(Counter)
+    for row, column in results.values():
+        rows[row][column] += 1
+    return rows

@@ -1,0 +1,58 @@
+"""S10 and its neighbours: commands and file tools work alike on images that were not made for Sandyard."""
+
+from typing import Any, ClassVar
+
+import pytest
+
+from sandyard import Config, Sandbox
+from sandyard.testing._api import ApiCases
+from sandyard.testing._commands import CommandCases
+from sandyard.testing._mounts import MountCases
+from sandyard.testing._probes import output_of
+from sandyard.testing._tools import ToolCases
+from sandyard.testing._transfer import TransferCases
+
+
+class ImageCases(MountCases, ToolCases, TransferCases, CommandCases, ApiCases):
+    """The topics that need nothing of an image but a POSIX shell and its tools."""
+
+    image: ClassVar[str]
+
+    # A minute's wait tests the layers above the image.
+    test_c5_no_layer_has_a_shorter_timeout = None
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def sandbox_config(cls, provider_fields: dict[str, Any]) -> Config:
+        return Config().merge(**provider_fields).merge(image=cls.image)
+
+    def test_user_is_not_root_but_has_a_name_and_room_to_write(self, box: Sandbox) -> None:
+        assert output_of(box, "id -u") != "0"
+        assert output_of(box, "id -un")
+        output_of(box, 'touch /mine /workspace/mine /tmp/mine "$HOME/mine"')
+
+
+@pytest.mark.docker("sandyard-test-busybox")
+class TestBusyBox(ImageCases):
+    image = "sandyard-test-busybox"
+
+    def test_s10_image_has_no_python_bash_or_gnu_tools(self, box: Sandbox) -> None:
+        assert box.run("command -v bash; ls /bin/python* /usr/bin/python* /usr/local/bin/python*").stdout == ""
+        assert "BusyBox" in box.run("ls --help").output
+
+
+@pytest.mark.docker("sandyard-test-entrypoint")
+class TestOwnEntrypoint(ImageCases):
+    image = "sandyard-test-entrypoint"
+
+    def test_image_environment_is_kept(self, box: Sandbox) -> None:
+        assert output_of(box, "echo $FROM_IMAGE") == "yes"
+
+
+@pytest.mark.docker("sandyard-test-user")
+class TestOwnUser(ImageCases):
+    image = "sandyard-test-user"
+
+    def test_commands_and_file_calls_act_as_the_images_user(self, box: Sandbox) -> None:
+        box.write_text("/app/by_call", "")
+        assert output_of(box, "id -un; touch /app/by_shell; stat -c %u /app/by_*") == "app\n1234\n1234"
