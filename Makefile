@@ -9,8 +9,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-CONFORMANCE := $(BIN)/pytest tests/conformance $(if $(PROVIDER),--provider $(PROVIDER))
-ENGINES := $(addprefix engine-,$(if $(PROVIDER),$(filter local docker,$(PROVIDER)),local docker))
+# These two run on a throw-away engine, which takes its images from Docker.
+OTHER_ENGINE := $(filter gvisor podman,$(PROVIDER))
+CONFORMANCE := $(if $(OTHER_ENGINE),scripts/with_engine.sh $(PROVIDER)) $(BIN)/pytest tests/conformance $(if $(PROVIDER),--provider $(PROVIDER))
+ENGINES := $(addprefix engine-,$(if $(OTHER_ENGINE),docker,$(or $(filter local docker,$(PROVIDER)),local docker)))
 
 # Root and a plain user take different paths through every provider, and only root can test both.
 ifeq ($(shell uname):$(shell id -u),Linux:0)
@@ -39,9 +41,9 @@ lint: $(INSTALLED) ## Check style, formatting, types and the direction of import
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-sandbox-test: $(INSTALLED) $(ENGINES) ## Run the provider tests alone; PROVIDER=name picks one provider
+sandbox-test: $(INSTALLED) $(ENGINES) ## Run the provider tests alone; PROVIDER=name picks one (also gvisor, podman)
 	$(CONFORMANCE)
-	$(AS_PLAIN_USER)
+	$(if $(OTHER_ENGINE),,$(AS_PLAIN_USER))
 
 bench: $(INSTALLED) engine-local ## Time the backends beside plain `docker exec`
 	@images/build.sh --missing python

@@ -52,6 +52,7 @@ async def _boot(provider: Provider, plan: Plan) -> Session:
         "enforce": [name for name, how in enforcement.items() if how == "watched"],
         "user": "",
         "links": {},
+        "in_memory": [],
         **instance.guest_settings,
     }
     try:

@@ -20,6 +20,18 @@ _numbers = syscalls.numbers(_machine)
 _password = int.from_bytes(os.urandom(8), "little")
 
 
+def _unused_rlimit() -> int:
+    """Linux enforces neither of these. Programs are less likely to touch the first, but gVisor cannot set it."""
+    try:
+        resource.setrlimit(seccomp.RLIMIT_LOCKS, resource.getrlimit(seccomp.RLIMIT_LOCKS))
+    except (OSError, ValueError):
+        return resource.RLIMIT_RSS
+    return seccomp.RLIMIT_LOCKS
+
+
+_MARK = _unused_rlimit()
+
+
 def give_up_privileges(uid: int, gid: int) -> None:
     """Become that user, with no capability and no way to gain one. Call this before any thread starts."""
     if os.getuid() == 0:
@@ -39,7 +51,7 @@ def give_up_privileges(uid: int, gid: int) -> None:
 def install_filter() -> None:
     """Put every thread, and all that they will start, under the filter. Call this after the last thread starts."""
     threads = [int(name) for name in os.listdir("/proc/self/task")]
-    program = seccomp.build(_machine, range(min(threads), max(threads) + 1), _password)
+    program = seccomp.build(_machine, range(min(threads), max(threads) + 1), _password, _MARK)
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     _call(_libc.syscall, _numbers["seccomp"], _SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_TSYNC, header)
@@ -48,17 +60,17 @@ def install_filter() -> None:
 def next_mark() -> int:
     """Return a new mark, which the next process to start will carry and hand to all its descendants.
 
-    A mark is a hard `RLIMIT_LOCKS`. Linux no longer enforces that limit, `setsid`, `fork` and `exec` all keep it, and
-    the filter lets nobody else change it.
+    A mark is the hard value of an rlimit that has no effect. `setsid`, `fork` and `exec` all keep it, and the filter
+    lets nobody else change it.
     """
     current = mark_of(0)
-    mark = (current if current > 0 else 1 << 31) - 1
-    _call(_libc.syscall, _numbers["prlimit64"], 0, seccomp.RLIMIT_LOCKS, struct.pack("QQ", mark, mark), 0, _password)
+    mark = (current if current > 0 else 1 << 46) - 1
+    _call(_libc.syscall, _numbers["prlimit64"], 0, _MARK, struct.pack("QQ", mark, mark), 0, _password)
     return mark
 
 
 def mark_of(pid: int) -> int:
-    return resource.prlimit(pid, seccomp.RLIMIT_LOCKS)[1]
+    return resource.prlimit(pid, _MARK)[1]
 
 
 def _call(function: ctypes._NamedFuncPointer, *arguments: int | bytes) -> None:

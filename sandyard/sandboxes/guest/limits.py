@@ -36,6 +36,7 @@ class Limits:
         self._memory: int = settings["limits"]["memory"]
         self._pids: int = settings["limits"]["pids"]
         self._kept_here: list[str] = settings["enforce"]
+        self._in_memory: list[str] = settings["in_memory"]  # the file systems that count as memory
         self._hits: Counter[str] = Counter()
         self._counters = _open_counters()
         self._known: set[int] = set()
@@ -88,10 +89,7 @@ class Limits:
 
     def evict_hoarder(self) -> bool:
         """Kill the leftovers of a finished command if they hold much of the pids limit, as a fork bomb's do."""
-        tasks: Counter[int | None] = Counter()
-        for pid, threads, _ in processes.census():
-            tasks[processes.mark_of(pid)] += threads
-        for mark, count in tasks.most_common(1):
+        for mark, count in _tasks_by_mark().most_common(1):
             if mark not in self.running and count >= self._pids // 3:
                 self._reaper.kill_marked({mark})
                 return True
@@ -118,7 +116,7 @@ class Limits:
 
     def _check_memory(self) -> None:
         resident = {pid: size for pid, _, size in processes.census()}
-        room = self._memory - _bytes_used("/") - _bytes_used("/dev/shm")
+        room = self._memory - sum(map(_bytes_used, self._in_memory))
         if sum(resident.values()) <= room:
             return
         # Resident sizes count shared pages once for each process; the exact figure is slow, so it comes second.
@@ -133,6 +131,8 @@ class Limits:
             tasks = self._guest_threads + sum(threads for _, threads, _ in processes.census())
             if tasks >= self._pids - 2:
                 self.record("pids")
+            if tasks > self._pids:  # The rlimit does not bind root.
+                self._reaper.kill_marked(mark for mark, _ in _tasks_by_mark().most_common(1))
 
     def _check_full(self, again: bool) -> None:
         """Count the root filling up. While it stays full, only a command that fails counts `again`."""
@@ -149,6 +149,13 @@ class Limits:
         if was_over or not suspects:
             suspects.update(map(processes.mark_of, processes.pids()))
         self._reaper.kill_marked(suspects)
+
+
+def _tasks_by_mark() -> Counter[int | None]:
+    tasks: Counter[int | None] = Counter()
+    for pid, threads, _ in processes.census():
+        tasks[processes.mark_of(pid)] += threads
+    return tasks
 
 
 def _open_counters() -> dict[str, int]:

@@ -24,11 +24,11 @@ _PERSONALITIES = (0, 8, 0x20000, 0x20008, 0xFFFFFFFF)
 _OPAQUE = ("clone3", "openat2", "io_uring_setup", "io_uring_enter", "io_uring_register")
 
 
-def build(machine: str, guest_threads: range, password: int) -> bytes:
+def build(machine: str, guest_threads: range, password: int, mark: int = RLIMIT_LOCKS) -> bytes:
     """Return the filter as classic BPF.
 
     Besides closing risky parts of the kernel, it keeps three promises: no file becomes set-id, no process sheds its
-    command's mark (`RLIMIT_LOCKS`), and none changes the limits of the guest. The guest itself sets marks by passing
+    command's `mark` (an rlimit), and none changes the limits of the guest. The guest itself sets marks by passing
     `password`, 64 random bits, in an argument that `prlimit64` does not use.
     """
     numbers = syscalls.numbers(machine)
@@ -42,8 +42,8 @@ def build(machine: str, guest_threads: range, password: int) -> bytes:
         "openat": _argument(2) + _when(_ANY_BIT, _CREATES_A_FILE, _without_bits(3, _SET_ID)) + _PASS,
         "clone": _without_bits(0, _NEW_NAMESPACE),
         "personality": _one_of(0, _PERSONALITIES, _DENY),
-        "setrlimit": _argument(0) + _when(_EQUAL, RLIMIT_LOCKS, _DENY) + _PASS,
-        "prlimit64": _prlimit_rule(guest_threads, password),
+        "setrlimit": _argument(0) + _when(_EQUAL, mark, _DENY) + _PASS,
+        "prlimit64": _prlimit_rule(guest_threads, password, mark),
     }
     by_number = _load(_NUMBER) + _when(_GREATER, syscalls.NEWEST, _MISSING)  # which covers the x32 calls too
     by_number += b"".join(_when(_EQUAL, numbers[name], rule) for name, rule in rules.items() if name in numbers)
@@ -51,10 +51,10 @@ def build(machine: str, guest_threads: range, password: int) -> bytes:
     return native_only + _MISSING + by_number + _PASS
 
 
-def _prlimit_rule(guest_threads: range, password: int) -> bytes:
+def _prlimit_rule(guest_threads: range, password: int, mark: int) -> bytes:
     only_reads = _when_64_bits(2, 0, _PASS)
     from_the_guest = _when_64_bits(4, password, _PASS)
-    sets_a_mark = _argument(1) + _when(_EQUAL, RLIMIT_LOCKS, _DENY)
+    sets_a_mark = _argument(1) + _when(_EQUAL, mark, _DENY)
     aims_at_the_guest = _argument(0) + _when(_GREATER, guest_threads[-1], _PASS)
     aims_at_the_guest += _when(_GREATER, guest_threads[0] - 1, _DENY)
     return only_reads + from_the_guest + sets_a_mark + aims_at_the_guest + _PASS

@@ -6,7 +6,7 @@ from typing import Any
 
 from docker.types import DeviceRequest
 
-from sandyard.sandboxes.config import Mount
+from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.providers.base import Enforcement, Plan
 from sandyard.sandboxes.providers.docker.engine import Engine
 
@@ -16,13 +16,27 @@ OWNER_LABEL = "sandyard.owner"
 # The guest uses these to furnish the root and become its user, and drops them before it serves its first call.
 _BOOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETGID", "SETPCAP", "SETUID"]
 _CPU_PERIOD = 100_000
+_GVISOR_MEMORY = 512 << 20
+_GVISOR_THREADS = 512
 
 
 def name_of(id: str) -> str:
     return f"sandyard-{id}"
 
 
-def describe(plan: Plan, options: Any, enforcement: Enforcement, image_id: str, command: list[str]) -> dict[str, Any]:
+def enforcement(engine: Engine, options: Any, config: Config) -> Enforcement:
+    """gVisor is one process to the host, so a cgroup's limit would end the whole sandbox. There the guest watches."""
+    gvisor = _is_gvisor(engine, options)
+    return {
+        "memory": "hard" if engine.info.get("MemoryLimit") and not gvisor else "watched",
+        "cpus": "hard" if engine.info.get("CpuCfsQuota") else "none",
+        "pids": "watched" if gvisor else "hard" if engine.info.get("PidsLimit") else "none",
+        "disk": "watched",
+        "network": "none" if config.network.direct else "hard",
+    }
+
+
+def describe(engine: Engine, plan: Plan, options: Any, image_id: str, command: list[str]) -> dict[str, Any]:
     """The body of the request that creates the container. Whatever the image would start is overridden."""
     limits, closed = plan.config.limits, not plan.config.network.direct
     host: dict[str, Any] = {
@@ -37,12 +51,15 @@ def describe(plan: Plan, options: Any, enforcement: Enforcement, image_id: str, 
         "ShmSize": limits.memory // 4,
         "Mounts": [_bind(point, mount) for point, mount in plan.mounts.items()],
     }
-    if enforcement["memory"] == "hard":
-        host |= {"Memory": limits.memory, "MemorySwap": limits.memory}
-    if enforcement["cpus"] == "hard":
+    memory, pids = limits.memory, limits.pids
+    if _is_gvisor(engine, options):  # A last resort, with room for gVisor itself and for the watch to come first.
+        memory, pids = 2 * memory + _GVISOR_MEMORY, 8 * pids + _GVISOR_THREADS
+    if engine.info.get("MemoryLimit"):
+        host |= {"Memory": memory, "MemorySwap": memory}
+    if engine.info.get("CpuCfsQuota"):
         host |= {"CpuPeriod": _CPU_PERIOD, "CpuQuota": round(limits.cpus * _CPU_PERIOD)}
-    if enforcement["pids"] == "hard":
-        host["PidsLimit"] = limits.pids
+    if engine.info.get("PidsLimit"):
+        host["PidsLimit"] = pids
     if options.runtime:
         host["Runtime"] = options.runtime
     if options.gpus:
@@ -80,6 +97,12 @@ def user_for(engine: Engine, mounts: Mapping[str, Mount], image_user: str) -> st
         if not mount.read_only:
             return "0:0"
     return unprivileged
+
+
+def _is_gvisor(engine: Engine, options: Any) -> bool:
+    runtime = options.runtime or engine.info.get("DefaultRuntime", "")
+    program = (engine.info.get("Runtimes") or {}).get(runtime, {}).get("path", "")
+    return "runsc" in runtime or "runsc" in program
 
 
 def _bind(point: str, mount: Mount) -> dict[str, Any]:

@@ -17,7 +17,6 @@ from sandyard.sandboxes.providers.docker import container, images, interpreter
 from sandyard.sandboxes.providers.docker.attachment import Attachment, release
 from sandyard.sandboxes.providers.docker.engine import Engine, connect
 
-_CONFLICT = 409
 _REMOVAL_SECONDS = 30
 
 _images_without_python: set[str] = set()
@@ -34,14 +33,7 @@ class DockerProvider(Provider):
         auto_remove: bool = True
 
     async def enforcement(self) -> Enforcement:
-        info = (await portal.in_thread(connect)).info
-        return {
-            "memory": "hard" if info.get("MemoryLimit") else "watched",
-            "cpus": "hard" if info.get("CpuCfsQuota") else "none",
-            "pids": "hard" if info.get("PidsLimit") else "none",
-            "disk": "watched",
-            "network": "none" if self.config.network.direct else "hard",
-        }
+        return container.enforcement(await portal.in_thread(connect), self.options, self.config)
 
     async def create(self, plan: Plan) -> Instance:
         engine = await portal.in_thread(connect)
@@ -79,7 +71,7 @@ class DockerProvider(Provider):
         self, engine: Engine, plan: Plan, image: dict[str, Any], user: str, python: interpreter.Interpreter | None
     ) -> Instance:
         command = plan.guest_command(*(python.command if python else ["python3"]))
-        body = container.describe(plan, self.options, await self.enforcement(), image["Id"], command)
+        body = container.describe(engine, plan, self.options, image["Id"], command)
         instance = _DockerInstance(engine, container.name_of(plan.id))
         instance.guest_settings = {"user": user}
         try:
@@ -155,6 +147,18 @@ def _remove(engine: Engine, name: str) -> None:
         try:
             engine.api.remove_container(name, force=True, v=True)
         except APIError as error:
-            if error.status_code != _CONFLICT:
+            if not _is_ending_by_itself(error):
                 raise
-            engine.api.wait(name, timeout=_REMOVAL_SECONDS, condition="removed")  # The daemon is removing it already.
+            from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
+
+            Retrying(
+                retry=retry_if_exception(_is_ending_by_itself),
+                wait=wait_exponential(0.01, max=0.25),
+                stop=stop_after_delay(_REMOVAL_SECONDS),
+                reraise=True,
+            )(engine.api.remove_container, name, force=True, v=True)
+
+
+def _is_ending_by_itself(error: BaseException) -> bool:
+    """A removal can collide with the container's own exit. Docker then answers 409, and Podman 500."""
+    return isinstance(error, APIError) and error.status_code in (409, 500)

@@ -56,7 +56,7 @@ class LocalProvider(Provider):
         enforce = [name for name, how in enforcement.items() if how == "watched"]
         if enforcement["pids"] == "hard" and "pids" not in cgroups.find().controllers:
             enforce.append("pids")
-        instance.guest_settings = {"enforce": enforce, "links": bubblewrap.root_links()}
+        instance.guest_settings = {"enforce": enforce, "links": bubblewrap.root_links(), "in_memory": ["/", "/dev/shm"]}
         if not await instance.wait_until_ready():
             raise bubblewrap.explain_failure(instance.last_words())
         return instance
