@@ -11,7 +11,7 @@ from sandyard.backends.tools import FAILURES, FileTools, explain
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.commands import run_command
 from sandyard.sandboxes.guest.search import SYSTEM_FOLDERS
-from sandyard.sandboxes.limits import explain_limit
+from sandyard.sandboxes.limits import explain_limit, explain_truncation
 from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.sandbox import Sandbox
 
@@ -42,8 +42,8 @@ class SandboxBackend(FileTools, BaseSandbox, Closing):
             result = await run_command(self._box._session, command, timeout=timeout or None, merge=True)
         except FAILURES as error:
             return ExecuteResponse(output=f"Error: {explain(error)}", exit_code=_NOT_RUN)
-        notice = explain_limit(result, self._box, timeout)
-        output = f"{result.output}\n[{notice}]".lstrip("\n") if notice else result.output
+        notices = explain_limit(result, self._box, timeout), explain_truncation(result, self._box)
+        output = "\n".join(filter(None, [result.output, *(f"[{notice}]" for notice in notices if notice)]))
         return ExecuteResponse(output=output, exit_code=result.exit_code, truncated=result.truncated)
 
     execute = blocking(aexecute)

@@ -52,7 +52,7 @@ def explain_limit(result: Result, box: Limited, timeout: float | None = None) ->
         case "timeout":
             return (
                 f"The command hit its timeout of {timeout or limits.timeout:g} s, and all its processes were stopped. "
-                "Try a longer timeout, less work at a time, or running it in the background with its output in a file."
+                "Try a longer timeout, or less work at a time."
             )
         case "memory":
             return (
@@ -67,6 +67,15 @@ def explain_limit(result: Result, box: Limited, timeout: float | None = None) ->
         case "disk":
             return explain_full_disk(box)
     return None
+
+
+def explain_truncation(result: Result, box: Limited) -> str | None:
+    if not result.truncated:
+        return None
+    return (
+        f"The command passed the output limit of {format_size(box.config.limits.output)}, so only the start and the "
+        "end are shown. Try sending the output to a file, and searching that."
+    )
 
 
 def explain_full_disk(box: Limited) -> str:

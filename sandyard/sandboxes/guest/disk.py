@@ -127,7 +127,7 @@ class DiskWatch:
                         continue
                     is_changed = info.st_ctime_ns >= self._since
                     if is_changed:
-                        yield info
+                        yield _with_current_blocks(path, info)
                     if stat.S_ISDIR(info.st_mode):
                         (changed if is_changed else unchanged).append(path)
                         if is_changed and ~info.st_mode & 0o500:
@@ -143,6 +143,15 @@ def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
             except OSError as error:
                 if error.errno == errno.ENAMETOOLONG:
                     raise
+
+
+def _with_current_blocks(path: str, info: os.stat_result) -> os.stat_result:
+    """FUSE, which rootless engines store on, counts the blocks of a growing file only when someone closes it."""
+    if stat.S_ISREG(info.st_mode) and info.st_size > info.st_blocks * 512 + _SLACK:
+        with suppress(OSError):
+            os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
+            return os.lstat(path)
+    return info
 
 
 def _deleted_but_open() -> Iterator[os.stat_result]:
