@@ -1,4 +1,4 @@
-"""Puts a sandbox in a cgroup of its own: directly on v1 or v2, or through a systemd user scope."""
+"""Puts a sandbox in a cgroup of its own: through a systemd scope, or directly on v1 or v2."""
 
 import errno
 import functools
@@ -64,14 +64,21 @@ class Hierarchy(Protocol):
 
 @functools.cache
 def find() -> Hierarchy:
-    """The way that gives this process the most controllers, which may be none."""
-    ours = dict(_own_cgroups(Path("/proc/self/cgroup").read_text(), Path("/proc/self/mountinfo").read_text()))
+    """The way that this process has to limit a sandbox. It may offer no controller."""
+    try:
+        membership, mountinfo = (os.fsdecode(Path("/proc/self", name).read_bytes()) for name in ("cgroup", "mountinfo"))
+    except FileNotFoundError:
+        return Direct({}, version=1)
+    return choose(membership, mountinfo)
+
+
+def choose(membership: str, mountinfo: str) -> Hierarchy:
+    """Where systemd runs v2, it is asked first: it switches off any controller that none of its own units needs."""
+    ours = dict(_own_cgroups(membership, mountinfo))
     version_1 = {name: ours[name] for name in _CONTROLLERS if name in ours and os.access(ours[name], os.W_OK)}
     if version_1 or "" not in ours or "memory" in ours:
         return Direct(version_1, version=1)
-    direct = Direct(_version_2_parents(ours[""]), version=2)
-    scopes = SystemdScopes.probe() if "memory" not in direct.controllers else None
-    return scopes or direct
+    return SystemdScopes.probe() or Direct(_version_2_parents(ours[""]), version=2)
 
 
 @dataclass(frozen=True)
@@ -111,7 +118,7 @@ class Direct:
 
 @dataclass(frozen=True)
 class SystemdScopes:
-    """For a login, such as over SSH, whose own cgroup lies outside the part of the tree that its user owns."""
+    """Scopes of the system's manager for root, and of the user's own manager for anyone else."""
 
     program: str
     parent: Path
@@ -125,7 +132,9 @@ class SystemdScopes:
         report = f'cd "{_INSIDE}`sed -n s/^0:://p /proc/self/cgroup`" && pwd && grep -l "^[0-9]" *.max'
         try:
             command = [*_scope_command(program, Limits()), "/bin/sh", "-c", report]
-            answer = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=10)
+            answer = subprocess.run(
+                command, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=_way_to_manager(), timeout=10
+            )
         except (OSError, subprocess.TimeoutExpired):
             return None
         folder, *limited = answer.stdout.splitlines() or [""]
@@ -136,9 +145,7 @@ class SystemdScopes:
         unit = f"{_PREFIX}{plan.id}.scope"
         return Cgroup(
             launcher=[*_scope_command(self.program, plan.config.limits), f"--unit={unit}", "--"],
-            environment={
-                name: os.environ[name] for name in ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS") if name in os.environ
-            },
+            environment=_way_to_manager(),
             views={_INSIDE: str(self.parent / unit)},
         )
 
@@ -150,7 +157,14 @@ def _scope_command(program: str, limits: Limits) -> list[str]:
     # Delegate keeps systemd from stopping the whole scope when one process in it runs out of memory.
     properties = [f"MemoryMax={limits.memory}", "MemorySwapMax=0", f"TasksMax={limits.pids}", "Delegate=yes"]
     properties.append(f"CPUQuota={round(limits.cpus * 100)}%")
-    return [program, "--user", "--scope", "--quiet", "--collect", *(f"--property={value}" for value in properties)]
+    manager = "--system" if os.geteuid() == 0 else "--user"
+    return [program, manager, "--scope", "--quiet", "--collect", *(f"--property={value}" for value in properties)]
+
+
+def _way_to_manager() -> dict[str, str]:
+    """A program started by cron, or by an editor as its server, is not told where the user's manager listens."""
+    given = {name: os.environ[name] for name in ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS") if name in os.environ}
+    return {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}", **given}
 
 
 def _settings(limits: Limits, version: int) -> dict[str, dict[str, object]]:
@@ -192,8 +206,10 @@ def _version_2_parents(own: Path) -> dict[str, Path]:
             break
         control = folder / "cgroup.subtree_control"
         if "memory" in control.read_text().split() or not (folder / "cgroup.type").exists():  # or it is the root
-            for name in _CONTROLLERS:
+            # In a slice, systemd would switch `cpu` off again at its next reload, and the limit would silently go.
+            lasting = ("memory", "pids") if folder.suffix == ".slice" else _CONTROLLERS
+            for name in lasting:
                 with suppress(OSError):
                     control.write_text(f"+{name}")
-            return {name: folder for name in control.read_text().split() if name in _CONTROLLERS}
+            return {name: folder for name in control.read_text().split() if name in lasting}
     return {}
