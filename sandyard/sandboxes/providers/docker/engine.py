@@ -1,30 +1,46 @@
 """The connection to the daemon that the Docker CLI would use."""
 
+import hashlib
+import json
 import os
+import ssl
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import docker
-from docker.context import ContextAPI
 from docker.errors import APIError, DockerException
-from docker.utils import kwargs_from_env
+from urllib3.exceptions import HTTPError
 
 from sandyard.sandboxes.errors import ProviderError, ProviderUnavailableError
 
 _CONNECTIONS = 32
-_engines: dict[tuple[int, str], "Engine"] = {}
+_DEFAULT_ADDRESS = "npipe:////./pipe/docker_engine" if os.name == "nt" else "unix:///var/run/docker.sock"
+_engines: dict["_Endpoint", "Engine"] = {}
 _lock = threading.Lock()
+
+
+class _Endpoint(NamedTuple):
+    address: str
+    certificates: Path | None = None  # with a folder, TLS is on, and uses whichever of the three files it holds
+    verify: bool = True
+
+
+class _Client(docker.APIClient):
+    def merge_environment_settings(self, url: Any, proxies: Any, stream: Any, verify: Any, cert: Any) -> Any:
+        """Keep `REQUESTS_CA_BUNDLE` and `CURL_CA_BUNDLE` from replacing the authority that vouches for the daemon."""
+        return super().merge_environment_settings(url, proxies, stream, self.verify, cert)
 
 
 class Engine:
     """Its calls block. One is shared by all the sandboxes of a process, so the daemon is asked about itself once."""
 
-    def __init__(self, endpoint: str, tls: Any) -> None:
-        self.endpoint = endpoint
+    def __init__(self, endpoint: _Endpoint) -> None:
+        self.endpoint = endpoint.address
         with self.translated("connect"):
-            self.api: Any = docker.APIClient(endpoint, tls=tls, max_pool_size=_CONNECTIONS)
+            self.api: Any = _Client(endpoint.address, tls=_tls(endpoint), max_pool_size=_CONNECTIONS)
             self.info: dict[str, Any] = self.api.info()
             components = self.api.version().get("Components") or []
         self.is_podman = any("Podman" in component["Name"] for component in components)
@@ -38,43 +54,97 @@ class Engine:
             raise ProviderError(
                 f"Docker at {self.endpoint} could not {action}: {error.explanation or error}"
             ) from error
-        except (DockerException, OSError) as error:
-            denied = "Permission denied" in str(error)
-            fix = "Join the group that owns the socket" if denied else "Start Docker, or point DOCKER_HOST at it"
+        except (DockerException, HTTPError, OSError) as error:  # A streamed answer breaks with urllib3's own error.
+            cause = _root_cause(error)
             raise ProviderUnavailableError(
-                f"Cannot reach Docker at {self.endpoint}. {fix} ({_root_cause(error)})"
+                f"Cannot reach Docker at {self.endpoint}. {_remedy(cause)} ({cause})"
             ) from error
 
 
 def connect() -> Engine:
-    endpoint, tls = _endpoint()
-    if endpoint.startswith(("ssh:", "npipe:")):
+    endpoint = _endpoint()
+    if endpoint.address.startswith(("ssh:", "npipe:")):
         raise ProviderUnavailableError(
-            f"Sandyard reaches Docker through a Unix socket or TCP, not at {endpoint}. Forward the socket "
+            f"Sandyard reaches Docker through a Unix socket or TCP, not at {endpoint.address}. Forward the socket "
             "(ssh -NL ./docker.sock:/var/run/docker.sock HOST) and point DOCKER_HOST at it, or on Windows use WSL"
         )
-    key = (os.getpid(), endpoint)
     with _lock:
-        if key not in _engines:
-            _engines[key] = Engine(endpoint, tls)
-        return _engines[key]
+        if endpoint not in _engines:
+            _engines[endpoint] = Engine(endpoint)
+        return _engines[endpoint]
 
 
-def _endpoint() -> tuple[str, Any]:
-    """`DOCKER_HOST`, then `DOCKER_CONTEXT`, then the current context."""
+def _endpoint() -> _Endpoint:
+    """`DOCKER_HOST`, then `DOCKER_CONTEXT`, then the current context.
+
+    The SDK's own reader of contexts looks in the working folder when there is no config.json, and drops TLS from a
+    context that has no client certificate.
+    """
+    settings = Path(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"))
+    address = os.environ.get("DOCKER_HOST")
+    context = "default" if address else os.environ.get("DOCKER_CONTEXT") or _current_context(settings)
+    if context != "default":
+        return _endpoint_of(context, settings / "contexts")
+    certificates, verify = os.environ.get("DOCKER_CERT_PATH"), bool(os.environ.get("DOCKER_TLS_VERIFY"))
+    uses_tls = certificates or verify or os.environ.get("DOCKER_TLS")
+    return _Endpoint(address or _DEFAULT_ADDRESS, Path(certificates or settings) if uses_tls else None, verify)
+
+
+def _current_context(settings: Path) -> str:
+    with suppress(
+        OSError, ValueError, AttributeError
+    ):  # The CLI, too, carries on without settings that it cannot read.
+        return str(json.loads((settings / "config.json").read_bytes()).get("currentContext") or "default")
+    return "default"
+
+
+def _endpoint_of(context: str, store: Path) -> _Endpoint:
+    digest = hashlib.sha256(os.fsencode(context)).hexdigest()
+    file, certificates = store / "meta" / digest / "meta.json", store / "tls" / digest / "docker"
     try:
-        settings = kwargs_from_env()
-        if "base_url" in settings:
-            return settings["base_url"], settings.get("tls", False)
-        context = ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
-    except Exception as error:  # The SDK raises a bare Exception for a damaged context.
-        raise ProviderUnavailableError(f"Docker's own settings cannot be read: {error}") from error
-    if context is None or not context.Host:
-        raise ProviderUnavailableError("The chosen Docker context does not exist. See: docker context ls")
-    return context.Host, context.TLSConfig or settings.get("tls", False)
+        entry = json.loads(file.read_bytes())["Endpoints"]["docker"]
+        address, verify = str(entry["Host"]), not entry.get("SkipTLSVerify")
+    except FileNotFoundError:
+        raise ProviderUnavailableError(
+            f"The Docker context {context!r} does not exist. Choose one from: docker context ls"
+        ) from None
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ProviderUnavailableError(
+            f"The Docker context {context!r} cannot be read from {file} ({error}). Create it again"
+        ) from error
+    return _Endpoint(address, certificates if certificates.is_dir() or not verify else None, verify)
+
+
+def _tls(endpoint: _Endpoint) -> docker.TLSConfig | bool:
+    if not endpoint.certificates or endpoint.address.startswith("unix:"):
+        return False
+    authority, certificate, key = (endpoint.certificates / f"{name}.pem" for name in ("ca", "cert", "key"))
+    return docker.TLSConfig(
+        client_cert=(str(certificate), str(key)) if certificate.exists() else None,
+        ca_cert=str(authority) if authority.exists() else None,
+        verify=endpoint.verify,
+    )
+
+
+def _remedy(cause: BaseException) -> str:
+    if isinstance(cause, PermissionError):
+        return "Join the group that owns the socket"
+    if isinstance(cause, ssl.SSLError):
+        return "Check ca.pem, cert.pem and key.pem in DOCKER_CERT_PATH, or in the Docker context"
+    return "Start Docker, or point DOCKER_HOST at it"
 
 
 def _root_cause(error: BaseException) -> BaseException:
     while cause := error.__cause__ or error.__context__:
         error = cause
     return error
+
+
+def _forget_after_fork() -> None:
+    """A child must not talk over its parent's connections, nor wait for a lock that one of its threads held."""
+    global _engines, _lock
+    _engines, _lock = {}, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)

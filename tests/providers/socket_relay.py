@@ -1,0 +1,44 @@
+"""Gives a Unix socket a second address: another path, or a TLS port on loopback."""
+
+import asyncio
+import socket
+import ssl
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+
+class Relay:
+    def __init__(self, target: Path, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+        self.requests = bytearray()  # the start of all that clients sent
+        self._target = target
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=asyncio.run, args=[self._serve(listener, tls)], daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+
+    async def _serve(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        server = await asyncio.start_server(self._join, sock=listener, ssl=tls)
+        await asyncio.to_thread(self._closing.wait)
+        server.close()
+
+    async def _join(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
+        from_target, to_target = await asyncio.open_unix_connection(self._target)
+        with suppress(asyncio.CancelledError):
+            await asyncio.gather(
+                _copy(from_client, to_target, self.requests), _copy(from_target, to_client, bytearray())
+            )
+
+
+async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter, record: bytearray) -> None:
+    try:
+        with suppress(OSError):
+            while data := await source.read(1 << 16):
+                record += data[:200]
+                sink.write(data)
+                await sink.drain()
+    finally:
+        sink.close()
