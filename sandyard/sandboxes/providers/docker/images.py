@@ -1,6 +1,9 @@
 """Finds an image, and pulls it if it is missing."""
 
+import queue
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from docker.errors import NotFound
@@ -10,6 +13,7 @@ from sandyard.sandboxes.providers.docker.engine import Engine
 
 DEFAULT_IMAGE = "python:3.12-slim"
 
+_POLL_SECONDS = 0.1
 _pulling = threading.Lock()  # Sandboxes that start together pull once, under one progress bar.
 
 
@@ -18,12 +22,29 @@ def provide(engine: Engine, image: str, may_pull: bool, cancelled: threading.Eve
     if found := _inspect(engine, image):
         return found
     if may_pull:
-        with _pulling:
-            if not cancelled.is_set() and not _inspect(engine, image):
+        with turn_at(_pulling, cancelled):
+            if not _inspect(engine, image):
                 _pull(engine, image, cancelled)
     if found := _inspect(engine, image):
         return found
     raise ProviderError(f"Docker at {engine.endpoint} has no image {image}. Build it, or run: docker pull {image}")
+
+
+@contextmanager
+def turn_at(lock: "threading.Lock", cancelled: threading.Event) -> Iterator[None]:
+    """Hold a lock that another start may keep for a whole pull, unless this one is cancelled first."""
+    while not lock.acquire(timeout=_POLL_SECONDS):
+        _stop_if(cancelled)
+    try:
+        _stop_if(cancelled)
+        yield
+    finally:
+        lock.release()
+
+
+def _stop_if(cancelled: threading.Event) -> None:
+    if cancelled.is_set():
+        raise ProviderError("The start was cancelled")
 
 
 def _inspect(engine: Engine, image: str) -> dict[str, Any] | None:
@@ -43,9 +64,7 @@ def _pull(engine: Engine, image: str, cancelled: threading.Event) -> None:
     columns = TextColumn("Pulling {task.description}", markup=False), BarColumn(), DownloadColumn()
     with engine.translated(action), Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
         bar = progress.add_task(image, total=None)
-        for event in engine.api.pull(image, stream=True, decode=True):
-            if cancelled.is_set():
-                return
+        for event in _pull_events(engine, image, cancelled):
             if "error" in event:  # A pull that fails midway has already answered 200.
                 raise ProviderError(f"Docker at {engine.endpoint} could not {action}: {event['error']}")
             detail, layer = event.get("progressDetail") or {}, event.get("id", "")
@@ -56,3 +75,29 @@ def _pull(engine: Engine, image: str, cancelled: threading.Event) -> None:
             if layers:
                 done, total = map(sum, zip(*layers.values(), strict=True))
                 progress.update(bar, completed=done, total=total)
+
+
+def _pull_events(engine: Engine, image: str, cancelled: threading.Event) -> Iterator[dict[str, Any]]:
+    """A pull can be silent for minutes, so a thread reads it, and a cancellation does not wait for that thread."""
+    events: queue.SimpleQueue[dict[str, Any] | Exception | None] = queue.SimpleQueue()
+
+    def read() -> None:
+        try:
+            for event in engine.api.pull(image, stream=True, decode=True):
+                if cancelled.is_set():
+                    return  # which drops the connection, and with it the daemon's work
+                events.put(event)
+            events.put(None)
+        except Exception as error:
+            events.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        _stop_if(cancelled)
+        with suppress(queue.Empty):
+            event = events.get(timeout=_POLL_SECONDS)
+            if event is None:
+                return
+            if isinstance(event, Exception):
+                raise event
+            yield event
