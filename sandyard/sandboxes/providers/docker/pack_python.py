@@ -3,6 +3,8 @@
 It prints the command that starts that Python, as a line of JSON, and then a tar archive.
 """
 
+from __future__ import annotations
+
 import importlib
 import json
 import os
@@ -62,7 +64,7 @@ def _loaded_libraries() -> list[str]:
     paths: list[str] = []
 
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(Library), ctypes.c_size_t, ctypes.c_void_p)  # type: ignore[untyped-decorator]
-    def note(library: "ctypes._Pointer[Library]", size: int, data: int) -> int:
+    def note(library: ctypes._Pointer[Library], size: int, data: int) -> int:
         paths.append(os.fsdecode(library.contents.path or b""))
         return 0
 
