@@ -26,6 +26,8 @@ def staged(index: int) -> str:
 
 def main(arguments: list[str]) -> None:
     separator = arguments.index("--")
+    command = arguments[separator + 1 :]
+    program = os.open(command[0], os.O_RDONLY)  # It may lie in root's home.
     os.umask(0o022)
     _call("unshare", _CLONE_NEWNS)
     _call("mount", 0, b"/", 0, _MS_REC | _MS_SLAVE, 0)
@@ -37,7 +39,7 @@ def main(arguments: list[str]) -> None:
     os.setgroups([])
     os.setgid(USER)
     os.setuid(USER)
-    os.execve(arguments[separator + 1], arguments[separator + 1 :], {})
+    os.execve(command[0] if os.access(command[0], os.X_OK) else program, command, {})
 
 
 def _mapped_copy(folder: str, read_only: bool) -> int:
