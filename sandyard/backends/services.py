@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import io
 import posixpath
 import threading
 from collections.abc import Iterable, Mapping
@@ -27,7 +28,7 @@ Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 class Found(TypedDict, Generic[Row]):
     """What a listing or a search gives. Each row starts with an absolute path."""
 
-    rows: list[Row]
+    rows: Annotated[list[Row], Field(fail_fast=True)]
     incomplete: Literal["budget", "unreadable"] | None
 
 
@@ -68,7 +69,7 @@ class HostFiles:
         stream = _Buffers(data or b"")
         serve = getattr(self._files, operation)
         result = await portal.in_thread(lambda: serve(stream, **arguments), stream.cancelled.set)
-        return reply.validate_python(result), bytes(stream.output)
+        return reply.validate_python(result), stream.output.getvalue()
 
 
 class RoutedFiles:
@@ -132,17 +133,19 @@ def innermost(folders: Iterable[str], path: str) -> str | None:
 
 
 def merge(parts: list[Found[Row]], max_count: int | None = None) -> Found[Row]:
-    rows = list(dict.fromkeys(row for part in parts for row in part["rows"]))
+    """Searches may overlap, and a file may change between them, so a row is known by its first two fields."""
+    rows = list({row[:2]: row for part in parts for row in part["rows"]}.values())
     reasons = [part["incomplete"] for part in parts if part["incomplete"]]
     if max_count is not None and len(rows) > max_count:
         reasons.append("budget")
-    return {"rows": sorted(rows[:max_count]), "incomplete": min(reasons, default=None)}
+    # As in deepagents, "unreadable" outranks "budget": a narrower search cannot mend it.
+    return {"rows": sorted(rows[:max_count]), "incomplete": max(reasons, default=None)}
 
 
 class _Buffers:
     def __init__(self, data: bytes) -> None:
         self._input = data
-        self.output = bytearray()
+        self.output = io.BytesIO()
         self.cancelled = threading.Event()
 
     def read(self) -> bytes:
@@ -152,7 +155,7 @@ class _Buffers:
 
     def write(self, data: bytes) -> None:
         self.check()
-        self.output += data
+        self.output.write(data)
 
     def check(self) -> None:
         if self.cancelled.is_set():

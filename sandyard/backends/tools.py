@@ -2,6 +2,7 @@
 
 import base64
 import errno
+import os
 import posixpath
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -170,6 +171,7 @@ class FileTools(BackendProtocol):
     async def _call(
         self, operation: str, path: str, reply: TypeAdapter[T], data: bytes | None = None, **arguments: Any
     ) -> tuple[T, bytes]:
+        os.fsencode(path)  # Text that names no file is refused here, in the same words on both sides.
         return await (await self._files()).call(operation, {"path": self._absolute(path), **arguments}, reply, data)
 
     async def _search(

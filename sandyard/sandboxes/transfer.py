@@ -1,11 +1,14 @@
 """Copies files and folders between the host and a sandbox, as tar streams."""
 
 import errno
+import io
 import itertools
 import os
+import posixpath
 import stat
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -13,28 +16,29 @@ from pydantic import Field, TypeAdapter
 
 from sandyard.sandboxes.channel import NOTHING
 from sandyard.sandboxes.errors import SandyardWarning
-from sandyard.sandboxes.guest.tree import Tree
+from sandyard.sandboxes.guest.tree import Tree, failure
 from sandyard.sandboxes.pumps import ReadAhead, WriteBehind
 from sandyard.sandboxes.session import Session
 
 MAX_READ = 1 << 30
-_LEFT_OUT = TypeAdapter(Annotated[list[str], Field(max_length=100)])
+_MAX_LINKS = 40
+_LEFT_OUT = TypeAdapter(Annotated[list[str], Field(max_length=100, fail_fast=True)])
 
 
 class Collector:
     """Gathers what the guest sends, up to a limit that the guest is not trusted to keep."""
 
     def __init__(self, max_size: int) -> None:
-        self._data = bytearray()
+        self._data = io.BytesIO()  # which hands its content over without a copy
         self._max_size = max_size
 
     async def add(self, stream: int, data: bytes) -> None:
-        if len(self._data) + len(data) > self._max_size:
+        if self._data.tell() + len(data) > self._max_size:
             raise OSError(errno.EFBIG, f"The file is larger than the limit of {self._max_size} bytes")
-        self._data += data
+        self._data.write(data)
 
     def content(self) -> bytes:
-        return bytes(self._data)
+        return self._data.getvalue()
 
 
 async def read_file(session: Session, path: str) -> bytes:
@@ -48,8 +52,8 @@ async def upload(session: Session, local: Path, remote: str) -> None:
 
     tally = archive.Tally()
     tree, path = _on_host(session, local)
-    with session.naming(str(local)), tree.locate(path) as place:
-        name = None if stat.S_ISDIR(local.stat().st_mode) else local.name
+    with _naming(local), tree.locate(path) as place:
+        name = None if stat.S_ISDIR(place.stat().st_mode) else local.name
         reading = ReadAhead(archive.pack(place, tally))
         try:
             await session.file_call("unpack", {"path": remote, "name": name}, NOTHING, send=reading.chunks())
@@ -66,10 +70,11 @@ async def download(session: Session, remote: str, local: Path, max_size: int) ->
 
     def extract(chunks: Iterator[bytes]) -> None:
         first = next(chunks, None)  # Nothing is made on the host for a path that the sandbox does not have.
-        if first is not None:
-            name = None if archive.starts_with_folder(first) else os.path.basename(remote)
-            with tree.locate(tree.destination(path, name), create=True) as place:
-                archive.unpack(itertools.chain([first], chunks), place, tally, trusted=False)
+        if first is None:
+            raise failure(errno.EIO, "The archive ends early")
+        name = None if archive.starts_with_folder(first) else posixpath.basename(posixpath.normpath(remote))
+        with _naming(local), tree.locate(tree.destination(path, name), create=True) as place:
+            archive.unpack(itertools.chain([first], chunks), place, tally, trusted=False)
 
     async with WriteBehind(extract) as writing:
         left_out = await session.file_call(
@@ -83,13 +88,30 @@ def _on_host(session: Session, local: Path) -> tuple[Tree, str]:
     sources = {
         os.path.realpath(mount.source): point for point, mount in session.config.mounts.items() if not mount.read_only
     }
-    local = local.expanduser().absolute()
-    for folder in reversed(local.parents):
-        if point := sources.get(os.path.realpath(folder)):
-            return Tree(str(folder), point), str(local.relative_to(folder))
-    real = Path(os.path.realpath(local))
-    start = next(folder for folder in (*real.parents, real) if folder.is_dir())
-    return Tree(str(start)), str(real.relative_to(start))
+    here, ahead, links = Path(), list(local.expanduser().absolute().parts), 0
+    while ahead:
+        if str(here) in sources and ahead[0] not in ("..", os.sep):
+            return Tree(str(here), sources[str(here)]), "/".join(ahead)
+        step = Path(os.path.normpath(here / ahead.pop(0)))
+        if not step.is_symlink():
+            here = step
+        elif (links := links + 1) > _MAX_LINKS:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(local))
+        else:
+            ahead[:0] = step.readlink().parts
+    start = next(folder for folder in (*here.parents, here) if folder.is_dir())
+    return Tree(str(start)), str(here.relative_to(start))
+
+
+@contextmanager
+def _naming(local: Path) -> Iterator[None]:
+    """An error from a directory descriptor names one step of the path, or none."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename in (None, *local.parts[1:], local.name):
+            error.filename = str(local)
+        raise
 
 
 def _warn_of(left_out: list[str]) -> None:

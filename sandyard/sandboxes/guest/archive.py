@@ -37,13 +37,13 @@ class Tally:
         self._size += size
         self._members += 1
         if self._size > self._max_size:
-            raise failure(errno.EFBIG, f"The transfer is larger than its limit of {self._max_size} bytes")
+            raise failure(errno.EFBIG, f"The transfer is larger than its limit of {self._max_size} bytes (max_size=)")
         if self._members > MAX_MEMBERS:
             raise failure(errno.EFBIG, f"The transfer has more than the limit of {MAX_MEMBERS} files and folders")
 
     def leave_out(self, name: str) -> None:
         if len(self.left_out) < _NOTED:
-            self.left_out.append(os.fsencode(os.path.normpath(name)).decode(errors="replace"))
+            self.left_out.append(os.fsencode(os.path.normpath(name)).decode(errors="replace")[:200])
 
 
 def pack(top: Place, tally: Tally) -> Iterator[bytes]:
@@ -91,7 +91,7 @@ def pack_member(place: Place, name: str, info: os.stat_result, tally: Tally) -> 
     yield member.tobuf(tarfile.GNU_FORMAT, "utf-8")
     if member.size:
         with place.open() as file:
-            yield from _exactly(member.size, file.read, f"{name} shrank while it was read")
+            yield from _exactly(member.size, file.read, f"{name!r:.200} shrank while it was read")
         yield bytes(-member.size % tarfile.BLOCKSIZE)
 
 
@@ -113,7 +113,7 @@ def unpack(
         tally.add(member.size)
         names = split(member.name)
         if member.name.startswith("/") or ".." in names or len(names) > MAX_DEPTH:
-            raise _malformed(f"a member is named {member.name!r}")
+            raise _malformed(f"a member is named {member.name!r:.200}")
         if member.issym() and not trusted and not _stays_inside(member.linkname, len(names) - 1):
             tally.leave_out(member.name)
             continue
@@ -136,13 +136,12 @@ def starts_with_folder(first_chunk: bytes) -> bool:
 
 
 def _make_folder(place: Place, mode: int) -> None:
-    is_new = True
     with suppress(FileNotFoundError):
-        is_new = not place.stat()
-    fd = place.enter(create=True, listable=is_new)
+        os.close(place.enter())
+        return  # One that is there keeps its mode.
+    fd = place.enter(create=True, listable=True)
     try:
-        if is_new:
-            os.fchmod(fd, mode & 0o755 | 0o700)
+        os.fchmod(fd, mode & 0o755 | 0o700)
     finally:
         os.close(fd)
 
@@ -178,7 +177,7 @@ class _Reader:
                 continue
             has_content = member.type == tarfile.REGTYPE and member.size >= 0
             if not has_content and (member.size or not (member.isdir() or member.issym())):
-                raise _malformed(f"{member.name!r} is not a file, a folder or a link")
+                raise _malformed(f"{member.name!r:.200} is not a file, a folder or a link")
             member.name = long_names.pop(tarfile.GNUTYPE_LONGNAME, member.name)
             member.linkname = long_names.pop(tarfile.GNUTYPE_LONGLINK, member.linkname)
             yield member

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_SECONDS = 10
 MAX_RESULT = 3 << 20
+MAX_ROWS = 20_000
 MAX_LINE = 2000
 SYSTEM_FOLDERS = ("/bin", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/run", "/sbin", "/usr", "/var")
 _BLOCK = 1 << 20
@@ -60,7 +61,7 @@ class Search:
             for row in filter(None, rows):
                 row[0] = os.fsencode(row[0]).decode(errors="replace")
                 self._size += len(json.dumps(row))
-                if self._size > MAX_RESULT or len(self._rows) == max_count:
+                if self._size > MAX_RESULT or len(self._rows) in (max_count, MAX_ROWS):
                     raise OutOfBudget
                 self._rows.append(row)
         except OutOfBudget:
@@ -73,6 +74,7 @@ class Search:
             raise OutOfBudget
 
     def _describe(self, path: str, entry: os.DirEntry[str]) -> Row | None:
+        self._check()
         try:
             info = entry.stat(follow_symlinks=False)
         except OSError:
@@ -82,7 +84,8 @@ class Search:
                 with self._tree.locate(path) as target:
                     info = target.stat()
             except Elsewhere:
-                raise  # Only the sandbox can tell what the link is.
+                if self._tree.has_sandbox:
+                    raise  # Only the sandbox can tell what the link is.
             except OSError:
                 pass
         return None if path in self._skip else _row(path, info)
@@ -157,6 +160,8 @@ class Search:
                     elif rest:
                         try:
                             yield from self._walk(inner, self._tree.place(fd, name), rest, ignored, depth + 1)
+                        except Elsewhere:
+                            raise
                         except OSError:
                             self._check_caller()
                             self._incomplete = "unreadable"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import re
 
 from .tree import failure
 
@@ -27,7 +26,7 @@ def read_page(file: BinaryIO, offset: int, limit: int, check: Callable[[], None]
         file.seek(0)
     skipped = _skip_lines(file, offset, check)
     lines: list[bytes] = []
-    room, cut = MAX_PAGE, False
+    room, cut, counted_twice = MAX_PAGE, False, 0
     while len(lines) < limit and not cut:
         start = file.tell()
         line = file.readline(room + 1)
@@ -38,11 +37,11 @@ def read_page(file: BinaryIO, offset: int, limit: int, check: Callable[[], None]
             file.seek(start)
             if lines:
                 break
-            _skip_lines(file, 1, check)
+            counted_twice = 1  # The line is shown in part, and is among the rest too.
         room -= len(line)
         lines.append(line[:-2] if line.endswith(b"\r\n") else line.rstrip(b"\n"))
     rest = file.read(_COUNT_LINES_WITHIN + 1)
-    remaining = rest.count(b"\n") + (rest[-1:] not in (b"", b"\n"))
+    remaining = rest.count(b"\n") + (rest[-1:] not in (b"", b"\n")) - counted_twice
     total = skipped + len(lines) + remaining if len(rest) <= _COUNT_LINES_WITHIN else None
     return b"\n".join(lines), {"lines": len(lines), "total": total}
 
@@ -81,6 +80,22 @@ def replace(content: bytes, old: bytes, new: bytes, everywhere: bool, max_size: 
 
 
 def _replace_among_mixed_endings(content: bytes, old: bytes, new: bytes) -> bytes:
-    either_ending = re.compile(b"\r?\n".join(map(re.escape, old.split(b"\n"))))
-    new_with_crlf = new.replace(b"\n", b"\r\n")
-    return either_ending.sub(lambda match: new_with_crlf if b"\r\n" in match[0] else new, content)
+    """Search the text as a page shows it. A regular expression for either ending would take quadratic time."""
+    shown, new_with_crlf = content.replace(b"\r\n", b"\n"), new.replace(b"\n", b"\r\n")
+    edited = bytearray()
+    shown_end = end = 0
+    while (found := shown.find(old, shown_end)) >= 0:
+        start = _advance(content, end, found - shown_end)
+        edited += content[end:start]
+        shown_end, end = found + len(old), _advance(content, start, len(old))
+        edited += new_with_crlf if end - start > len(old) else new
+    return bytes(edited + content[end:])
+
+
+def _advance(content: bytes, position: int, count: int) -> int:
+    """Move on by `count` bytes, where a CRLF counts as one."""
+    while count:
+        end = position + count
+        count = content.count(b"\r\n", position, end)
+        position = end + content.startswith(b"\r\n", end - 1)
+    return position

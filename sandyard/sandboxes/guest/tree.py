@@ -10,8 +10,10 @@ from itertools import islice
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
+    from collections.abc import Callable, Collection, Iterable, Iterator
     from typing import BinaryIO
+
+    Identity = tuple[int, int]
 
 MAX_DEPTH = 200
 MAX_ENTRIES = 200_000
@@ -45,8 +47,14 @@ class Tree:
         self._root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         self._base = split(mount_point)
         self._mounts = [split(mount) for mount in mounts]
-        self._covered = [mount for mount in self._mounts if self._base and len(mount) > len(self._base)]
         self._read_only = read_only
+        self._covered: frozenset[Identity] = frozenset()
+        self._covered = frozenset(self._find_covered())
+
+    @property
+    def has_sandbox(self) -> bool:
+        """Whether there is a sandbox to ask about what lies `Elsewhere`."""
+        return bool(self._mounts)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self._root >= 0:
@@ -76,8 +84,6 @@ class Tree:
                         raise Elsewhere
                     here.append(step)
                     continue
-                if [*here, step] in self._covered:
-                    raise Elsewhere
                 target = _link_target(folders[-1], step) if ahead or follow else None
                 if target is not None:
                     links += 1
@@ -110,16 +116,24 @@ class Tree:
         return path
 
     def place(self, folder: int, name: str) -> Place:
-        return Place(folder, name, self._read_only)
+        return Place(folder, name, self._read_only, self._covered)
+
+    def _find_covered(self) -> Iterator[Identity]:
+        """A covered folder is known by its identity, since a link or a renamed parent gives it another path."""
+        depth = len(self._base)
+        for mount in self._mounts:
+            if 0 < depth < len(mount) and mount[:depth] == self._base:
+                with suppress(OSError), self.locate("/".join(mount[depth:])) as place:
+                    yield _identity(place.stat())
 
 
 class Place:
     """A name in an open folder. Nothing here follows a link, or waits on a FIFO or a device."""
 
-    def __init__(self, folder: int, name: str, read_only: bool = False) -> None:
+    def __init__(self, folder: int, name: str, read_only: bool = False, covered: Collection[Identity] = ()) -> None:
         self.folder, self.name = folder, name
         self.is_pinned = self.is_mounted = False
-        self._read_only = read_only
+        self._read_only, self._covered = read_only, covered
 
     def stat(self) -> os.stat_result:
         return os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
@@ -128,15 +142,16 @@ class Place:
         """Open the folder that is here."""
         access = os.O_RDONLY if listable else getattr(os, "O_PATH", os.O_RDONLY)
         try:
-            return os.open(self.name, access | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self.folder)
+            fd = os.open(self.name, access | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self.folder)
         except FileNotFoundError:
             if not create:
                 raise
-        self._require_writable()
-        with suppress(FileExistsError):
-            os.mkdir(self.name, 0o755, dir_fd=self.folder)
-            self._give_away(self.name, os.fstat(self.folder))
-        return self.enter(listable=listable)
+            self._make_folder()
+            return self.enter(listable=listable)
+        if self._covered and _identity(os.fstat(fd)) in self._covered:
+            os.close(fd)
+            raise Elsewhere
+        return fd
 
     def open(self) -> BinaryIO:
         """Open the regular file that is here, for reading."""
@@ -160,10 +175,11 @@ class Place:
         if old:
             _require_regular(old)
             if mode is None and not os.access(self.name, os.W_OK, dir_fd=self.folder):
-                raise failure(errno.EACCES)
+                raise failure(errno.EROFS if os.statvfs(self.folder).f_flag & os.ST_RDONLY else errno.EACCES)
             mode = old.st_mode if mode is None else mode
         with self._draft() as draft:
-            fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self.folder)
+            meanwhile = 0o666 if mode is None else 0o600  # The content may be private.
+            fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, meanwhile, dir_fd=self.folder)
             with open(fd, "wb") as file:
                 file.writelines(content)
                 file.flush()
@@ -191,7 +207,7 @@ class Place:
             raise failure(errno.ENAMETOOLONG, f"Folders are nested more than {MAX_DEPTH} deep")
         with self.listing() as (fd, entries):
             for entry in entries:
-                Place(fd, entry.name).delete(check, depth + 1)
+                Place(fd, entry.name, covered=self._covered).delete(check, depth + 1)
         os.rmdir(self.name, dir_fd=self.folder)
 
     @contextmanager
@@ -206,6 +222,12 @@ class Place:
             yield fd, found
         finally:
             os.close(fd)
+
+    def _make_folder(self) -> None:
+        self._require_writable()
+        with suppress(FileExistsError):
+            os.mkdir(self.name, 0o755, dir_fd=self.folder)
+            self._give_away(self.name, os.fstat(self.folder))
 
     @contextmanager
     def _draft(self) -> Iterator[str]:
@@ -230,6 +252,10 @@ class Place:
     def _require_writable(self) -> None:
         if self._read_only:
             raise failure(errno.EROFS)
+
+
+def _identity(info: os.stat_result) -> Identity:
+    return info.st_dev, info.st_ino
 
 
 def _link_target(folder: int, name: str) -> str | None:
