@@ -27,6 +27,8 @@ PING_SECONDS = 6.0  # how long a guest that is overdue gets to show that it is a
 OVERTIME_SECONDS = 60.0  # and how much longer it gets if it does
 _CANCEL_WAIT_SECONDS = 0.5
 _SLOWEST_TRANSFER = 16 << 10  # bytes in a second
+_SMALLEST_PROGRESS = 1 << 10  # A smaller chunk costs a transfer time, where a larger one earns it.
+_MOST_LATE_OUTPUT = 8 << 20  # more than the pipes and buffers of a command that was stopped can hold
 
 
 class Stream(Protocol):
@@ -51,12 +53,24 @@ class _Call:
         self.got_credit = asyncio.Event()
         self.patience = patience  # seconds that are left of waiting for the guest
         self.in_overtime = False
-        self._most_patience = patience if is_transfer else 0
+        self.max_reply = frames.MAX_REPLY if is_transfer else frames.MAX_CHUNK
+        self._is_transfer, self._most_patience = is_transfer, patience
+        self._deadline = time.monotonic() + patience + OVERTIME_SECONDS
+        self._late_output = 0
 
     def note_progress(self, size: int) -> None:
         """A transfer earns time by moving bytes, so a long one is fine and a trickle is not."""
-        if self.patience < self._most_patience:
-            self.patience = min(self.patience + size / _SLOWEST_TRANSFER, self._most_patience)
+        if self._is_transfer:
+            earned = (size - _SMALLEST_PROGRESS) / _SLOWEST_TRANSFER
+            self.patience = min(self.patience + earned, max(self.patience, self._most_patience))
+
+    def note_output(self, size: int) -> None:
+        """A guest that sends faster than the caller takes is never waited for, so patience alone would not end it."""
+        self.note_progress(size)
+        if not self._is_transfer and time.monotonic() > self._deadline:
+            self._late_output += size
+            if self._late_output > _MOST_LATE_OUTPUT:
+                raise ProtocolError("output long after the timeout")
 
 
 class Channel:
@@ -105,10 +119,11 @@ class Channel:
             if call.number in self._calls:
                 await asyncio.wait([portal.in_background(self._cancel(call))], timeout=_CANCEL_WAIT_SECONDS)
         try:
+            frames.require_few_values(body)
             if kind == frames.REPLY:
                 return reply.validate_json(body, strict=True)
             failure = _FAILURE.validate_json(body, strict=True)
-        except ValidationError:
+        except (ProtocolError, ValidationError):
             await self._give_up("its guest sent a malformed reply")
         raise OSError(failure["errno"], failure["message"])
 
@@ -155,13 +170,14 @@ class Channel:
             if not on_data:
                 await self._give_up("its guest sent data that was not asked for")
             await on_data(kind, body)
-            call.note_progress(len(body))
             if credit := receipts.add(body):
                 call.guest_credit += credit
                 self._post(frames.CREDIT, call, credit.to_bytes(4, "big"))
 
     async def _next(self, call: _Call) -> tuple[int, bytes]:
         while True:
+            if call.patience <= 0:
+                await self._grant_overtime(call)
             started = time.monotonic()
             try:
                 async with asyncio.timeout(call.patience):
@@ -171,8 +187,6 @@ class Channel:
                 pass
             finally:
                 call.patience -= time.monotonic() - started
-            if call.patience <= 0:
-                await self._grant_overtime(call)
         if item is None:
             await self._give_up()
         if isinstance(item, Exception):
@@ -180,11 +194,12 @@ class Channel:
         return item
 
     async def _grant_overtime(self, call: _Call) -> None:
-        if call.in_overtime:
-            await self._give_up("it stopped answering")
-        ping = self._open("ping", {}, PING_SECONDS, is_transfer=False)
-        ping.in_overtime = True
-        await self._receive(ping, None)
+        if call.number in self._calls:  # Otherwise its end is in its inbox already.
+            if call.in_overtime:
+                await self._give_up("it stopped answering")
+            ping = self._open("ping", {}, PING_SECONDS, is_transfer=False)
+            ping.in_overtime = True
+            await self._receive(ping, None)
         call.in_overtime, call.patience = True, OVERTIME_SECONDS
 
     async def _cancel(self, call: _Call) -> None:
@@ -253,7 +268,12 @@ class Channel:
             call.guest_credit -= frames.cost(body)
             if call.guest_credit < 0:
                 raise ProtocolError("more data than it has credit for")
+            if not body:
+                raise ProtocolError("an empty chunk")
+            call.note_output(len(body))
         elif kind in (frames.REPLY, frames.ERROR):
+            if len(body) > call.max_reply:
+                raise ProtocolError(f"a reply of {len(body)} bytes, over the limit of {call.max_reply}")
             del self._calls[number]
         else:
             raise ProtocolError("a frame that only the host may send")

@@ -17,6 +17,7 @@ REQUEST, REPLY, ERROR, DATA, STDERR, END, CREDIT, CANCEL = range(1, 9)
 
 MAX_REQUEST = 32 << 20
 MAX_REPLY = 4 << 20
+MAX_VALUES = 110_000  # in one reply
 MAX_CHUNK = 128 << 10
 WINDOW = 512 << 10
 FILE_WORKERS = 4
@@ -35,6 +36,15 @@ def encode(kind: int, call: int, body: bytes = b"") -> bytes:
 
 def to_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
+
+
+def require_few_values(body: bytes) -> None:
+    """Refuse JSON of many tiny values, which would take hundreds of times its size to parse and to find fault with."""
+    if len(body) > MAX_VALUES:
+        pieces = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_VALUES)
+        outside_strings = b"".join(pieces[::2])
+        if sum(map(outside_strings.count, b",[{")) > MAX_VALUES:
+            raise ProtocolError(f"a reply of more than {MAX_VALUES} values")
 
 
 def chunks(data: bytes) -> Iterator[bytes]:
