@@ -2,10 +2,11 @@
 
 import difflib
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 from dotenv import dotenv_values
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
@@ -15,6 +16,7 @@ from sandyard.sandboxes.errors import ConfigError
 
 _PREFIX = "SANDYARD_"
 _MAX_FILE = 1 << 20
+_OTHER_VARIABLES = ("SANDYARD_CONFIG", "SANDYARD_HOME")
 _TABLES_OF_NAMES = ("env", "mounts")
 
 
@@ -27,6 +29,8 @@ class Layer(NamedTuple):
 def read_layers(settings: type[BaseSettings], path: str | os.PathLike[str] | None) -> tuple[Path, list[Layer]]:
     """Return the file that was looked for, and the layers, weakest first."""
     dotenv = read_dotenv()
+    if dotenv.get("SANDYARD_HOME") and not os.environ.get("SANDYARD_HOME"):
+        raise ConfigError(f"{paths.dotenv_file()}: SANDYARD_HOME has no effect here. Set it in the environment")
     named = path or os.environ.get("SANDYARD_CONFIG") or dotenv.get("SANDYARD_CONFIG")
     file = Path(named).expanduser().absolute() if named else paths.default_config_file()
     layers = [Layer(str(file), file.parent, _read_toml(file))] if named or file.exists() else []
@@ -68,16 +72,16 @@ def _unreadable(file: Path, error: OSError | UnicodeError) -> ConfigError:
 
 
 def _read_variables(settings: type[BaseSettings], origin: str, variables: Mapping[str, str]) -> dict[str, Any]:
-    known = [f"{_PREFIX}{name.upper()}" for name in (*settings.model_fields, "config", "home")]
     source = EnvSettingsSource(settings, case_sensitive=True, env_prefix="")
     source.env_vars = {}
+    tables = _tables(settings)
     for name, value in variables.items():
-        head, delimiter, rest = name.partition("__")
-        key = head[len(_PREFIX) :].lower()
-        if key in settings.model_fields:
+        head, delimiter, rest = name[len(_PREFIX) :].partition("__")
+        key = head.lower()
+        if key in (tables if delimiter else settings.model_fields):
             source.env_vars[key + delimiter + (rest if key in _TABLES_OF_NAMES else rest.lower())] = value
-        elif head.upper() not in known:
-            _refuse_near_miss(origin, name, known)
+        elif name not in _OTHER_VARIABLES and (meant := _nearest_variable(settings, name[len(_PREFIX) :])):
+            raise ConfigError(f"{origin}: {name}: unknown variable. Did you mean {_PREFIX}{meant}?")
     try:
         return source()
     except SettingsError as error:
@@ -86,14 +90,29 @@ def _read_variables(settings: type[BaseSettings], origin: str, variables: Mappin
         ) from None
 
 
-def _refuse_near_miss(origin: str, name: str, known: list[str]) -> None:
-    """Other programs may share the prefix, so only what looks like a slip of the hand is an error."""
-    word = name.upper().removeprefix(_PREFIX)
-    words = [variable.removeprefix(_PREFIX) for variable in known]
-    table, _, key = word.partition("_")
-    nearest = [f"{table}__{key}"] if table in ("LIMITS", "NETWORK") else difflib.get_close_matches(word, words, 1, 0.8)
-    nearest = nearest or [
-        f"{near}__{key[1:]}" for near in difflib.get_close_matches(table, words, 1, 0.8) if "__" in word
-    ]
-    if nearest:
-        raise ConfigError(f"{origin}: {name}: unknown variable. Did you mean {_PREFIX}{nearest[0]}?")
+def _tables(settings: type[BaseSettings]) -> dict[str, list[str]]:
+    """The settings that are tables, each with its keys if those are fixed."""
+    return {
+        name: list(getattr(field.annotation, "model_fields", ()))
+        for name, field in settings.model_fields.items()
+        if hasattr(field.annotation, "model_fields") or get_origin(field.annotation) is dict
+    }
+
+
+def _nearest_variable(settings: type[BaseSettings], spelling: str) -> str | None:
+    """Other programs may share the prefix, so only what looks like a slip of the hand has one."""
+    word, tables = spelling.lower(), _tables(settings)
+    for table, keys in tables.items():
+        if word in keys:
+            return f"{table}__{word}".upper()
+    head, key = re.split("_+|$", word, maxsplit=1)
+    if not key:
+        return next((near.upper() for near in _close(word, [*settings.model_fields, "config", "home"])), None)
+    for table in _close(head, tables):
+        if "__" in word or head == table:
+            return f"{table}__{key.replace('_', '__', 1) if table == 'providers' and '__' not in key else key}".upper()
+    return next((near.upper() for near in _close(word, settings.model_fields)), None)
+
+
+def _close(word: str, choices: Iterable[str]) -> list[str]:
+    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0.8)

@@ -10,6 +10,8 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from sandyard.sandboxes.errors import ConfigError
 
+_MAY_HOLD_SECRETS = frozenset({"env", "providers"})
+
 if TYPE_CHECKING:
     _RaisesConfigError = type(BaseModel)
 else:
@@ -74,7 +76,7 @@ def _explain(fault: ErrorDetails, within: tuple[str, ...]) -> str:
         message = "must be a table of keys and values"
     elif fault["type"] in ("tuple_type", "list_type"):
         message = 'must be a list, such as ["one", "two"]'
-    elif fault["type"] not in ("value_error", "key", "missing") and "env" not in steps:  # which may hold secrets
+    elif fault["type"] not in ("value_error", "key", "missing") and _MAY_HOLD_SECRETS.isdisjoint(steps):
         message += f", not {fault['input']!r:.80}"
     return f"{key}: {message}" if key else message
 
