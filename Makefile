@@ -16,7 +16,7 @@ ENGINES := $(addprefix engine-,$(if $(OTHER_ENGINE),docker,$(or $(filter local d
 
 # Root and a plain user take different paths through every provider, and only root can test both.
 ifeq ($(shell uname):$(shell id -u),Linux:0)
-AS_PLAIN_USER := $(BIN)/python scripts/as_plain_user.py $(CONFORMANCE) -p no:cacheprovider -m "not slow"
+AS_PLAIN_USER := $(BIN)/python scripts/as_plain_user.py $(CONFORMANCE) $(if $(PROVIDER),,tests/providers) -p no:cacheprovider -m "not slow"
 else
 AS_PLAIN_USER := @echo "Skipping the second pass as another user: it needs root on Linux."
 endif

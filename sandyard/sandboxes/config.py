@@ -112,7 +112,7 @@ class Mount(Section):
             raise ValueError('must be the path of a folder, such as "./data"')
         if os.fspath(source).endswith((":ro", ":rw")):
             raise ValueError('a mode is not part of the path. Write { source = "./data", read_only = true }')
-        return (info.context or {}).get("folder", Path.cwd()) / os.path.expanduser(source)
+        return str((info.context or {}).get("folder", Path.cwd()) / os.path.expanduser(source))
 
 
 class Network(Section):

@@ -9,9 +9,11 @@ from pathlib import Path
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from sandyard.sandboxes import paths
+from sandyard.sandboxes import paths, portal
 from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import ConfigError, ProviderError
+from sandyard.sandboxes.guest.files import Files
+from sandyard.sandboxes.guest.tree import Tree
 from sandyard.sandboxes.session import FILE_PATIENCE_SECONDS, Session
 
 _USE_A_SUBFOLDER = 'Mount a subfolder instead, such as "./data", or copy files in with upload()'
@@ -70,11 +72,12 @@ def unseen_folder(point: str, mount: Mount) -> ProviderError:
 async def _looks_the_same(session: Session, point: str, mount: Mount) -> bool:
     """A folder shared into a virtual machine, as by Docker Desktop, is the same folder under other numbers."""
     with ExitStack() as cleanup:
-        if not mount.read_only:
-            cleanup.enter_context(tempfile.NamedTemporaryFile(prefix=".sandyard-", dir=mount.source))
-        names = {name for name in os.listdir(mount.source) if name.isprintable()}
-        arguments = {"path": point, "names": sorted(names, key=lambda name: not name.startswith(".sandyard-"))[:100]}
-        return await session.file_call("holds", arguments, TypeAdapter(bool))
+        prefix = ""
+        if not mount.read_only:  # Others may be writing there too, so only a file of our own is compared.
+            marker = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix=".sandyard-", dir=mount.source))
+            prefix = os.path.basename(marker.name)
+        ours = await portal.in_thread(lambda: Files(Tree(str(mount.source))).fingerprint(None, "/", prefix))
+        return ours == await session.file_call("fingerprint", {"path": point, "prefix": prefix}, TypeAdapter(int))
 
 
 def _provide(folder: Path, *, create: bool) -> None:

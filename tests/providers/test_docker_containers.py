@@ -93,7 +93,7 @@ def test_container_that_never_started_is_swept_once_its_owner_is_dead(on_docker:
         ("an_empty_folder", False),
         ("an_empty_folder", True),
         ("a_file_of_the_same_name", False),
-        pytest.param("a_file_of_the_same_name", True, marks=pytest.mark.xfail(reason="only names are compared")),
+        ("a_file_of_the_same_name", True),
     ],
 )
 def test_f11_folder_that_the_daemon_cannot_see_fails_the_start(

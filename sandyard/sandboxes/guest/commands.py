@@ -71,9 +71,9 @@ class Command:
         self._buffer = OutputBuffer(keep) if keep else None
         self._outputs: dict[int, int] = {}  # the kind of frame for each pipe
         self._input: int | None = None
-        self._unwritten = b""
+        self._unwritten = self._last_output = b""
         self._paused = self._timed_out = self._exited = False
-        self._mark = 0
+        self._mark = self._pid = 0
         self._hits_before: dict[str, int] = {}
 
     def start(self) -> None:
@@ -82,14 +82,14 @@ class Command:
         self._mark = kernel.next_mark()
         stdio = self._open_pipes()
         try:
-            pid = self._spawn(stdio)
+            self._pid = self._spawn(stdio)
         except OSError as error:
             self._refuse(error)
             return
         finally:
             for fd in set(stdio) - {self._runner.no_input}:
                 os.close(fd)
-        self._runner.reaper.expect(pid, self._on_exit)
+        self._runner.reaper.expect(self._pid, self._on_exit)
         self._limits.running.add(self._mark)
         self._limits.watch()
         self._call.on_change = self._on_host
@@ -186,6 +186,7 @@ class Command:
         return data
 
     def _emit(self, kind: int, data: bytes) -> None:
+        self._last_output = (self._last_output + data[-256:])[-256:]
         if self._buffer:
             self._buffer.add(kind, data)
         else:
@@ -207,7 +208,8 @@ class Command:
             self._emit(kind, self._read(fd, fcntl.fcntl(fd, _F_GETPIPE_SZ)))
         self._exited = True
         self._pause(False)
-        self._limits.settle(code != 0, peak_memory, partial(self._finish, _TIMED_OUT if self._timed_out else code))
+        finish = partial(self._finish, _TIMED_OUT if self._timed_out else code)
+        self._limits.settle(self._pid, code != 0, peak_memory, self._last_output, finish)
 
     def _finish(self, code: int) -> None:
         hit = [name for name, count in self._limits.hits().items() if count > self._hits_before[name]]

@@ -87,10 +87,15 @@ class Files:
         with self._tree.locate(path, follow=False) as place:
             place.delete(stream.check)
 
-    def holds(self, stream: Stream, path: str, names: list[str]) -> bool:
-        """Whether a folder has all of `names`, or is empty if there are none."""
-        with self._tree.locate(path) as place, place.listing() as (_, entries):
-            return {entry.name for entry in entries}.issuperset(names) if names else not entries
+    def fingerprint(self, stream: Stream | None, path: str, prefix: str) -> int:
+        """A checksum of the names in a folder that start with `prefix`, with the size and time of each file."""
+        from binascii import crc32
+
+        with self._tree.locate(path) as place, place.listing() as (_, everything):
+            entries = [entry for entry in everything if entry.name.startswith(prefix)]
+            files = [entry.stat(follow_symlinks=False) for entry in entries if entry.is_file(follow_symlinks=False)]
+            facts = [entry.name for entry in entries], [(info.st_size, int(info.st_mtime)) for info in files]
+        return crc32(ascii(facts).encode())
 
     def ls(self, stream: Stream, path: str, skip: list[str]) -> dict[str, Any]:
         return self._search(stream, skip).ls(path)

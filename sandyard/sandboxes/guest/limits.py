@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.05
 _NEARLY_FULL = 16 << 10
 _RLIMIT_HEADROOM = 2 << 30
+_REFUSED_A_TASK = (b"temporarily unavailable", b"start new thread", b"annot fork")
 
 # Where cgroup v1 and v2 count the times that a limit was hit.
 _KERNEL_COUNTERS = {
@@ -72,8 +73,12 @@ class Limits:
         """Poll from now until the sandbox has no process left."""
         self._reactor.later(_POLL_SECONDS, self._poll)
 
-    def settle(self, failed: bool, peak_memory: int, then: Callback) -> None:
+    def settle(self, pid: int, failed: bool, peak_memory: int, last_output: bytes, then: Callback) -> None:
         """Bring the counts up to date at the end of a command, and call `then`."""
+        # It may have come and gone between two polls. Its complaint counts if it started enough tasks to be true.
+        complained = "pids" in self._kept_here and failed and any(words in last_output for words in _REFUSED_A_TASK)
+        if complained and processes.newest_pid() - pid >= self._pids // 2:
+            self.record("pids")
         if "memory" in self._kept_here and peak_memory > self._memory:
             self.record("memory")
         self._check_tasks()

@@ -37,6 +37,11 @@ def census() -> Iterator[tuple[int, int, int]]:
             continue
 
 
+def newest_pid() -> int:
+    with open("/proc/loadavg", "rb") as load:
+        return int(load.read().split()[-1])
+
+
 def mark_of(pid: int) -> int | None:
     try:
         return kernel.mark_of(pid)

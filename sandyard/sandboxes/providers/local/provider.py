@@ -30,7 +30,7 @@ class LocalProvider(Provider):
 
     async def enforcement(self) -> Enforcement:
         bwrap = bubblewrap.find()
-        controllers = cgroups.find().controllers
+        controllers = (await portal.in_thread(cgroups.find)).controllers  # which may ask systemd, once
         return {
             "memory": "hard" if "memory" in controllers else "watched",
             "cpus": "hard" if "cpu" in controllers else "none",
