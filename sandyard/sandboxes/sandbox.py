@@ -108,7 +108,7 @@ class Sandbox(Closing):
 
     @on_loop
     async def adownload(self, remote: RemotePath, local: str | os.PathLike[str], *, max_size: int | str = "4g") -> None:
-        """Copy a file or a folder out, as `upload` copies in.
+        """Copy a file or a folder out, as `upload` copies in, except that a folder too lands inside `.`, `..` or `~`.
 
         Nothing lands outside `local`, and nothing is set-id. Special files and links that lead outside are left out,
         with a warning. More than `max_size` bytes, or 200,000 members, raise `OSError`.

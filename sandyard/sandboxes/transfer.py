@@ -72,7 +72,9 @@ async def download(session: Session, remote: str, local: Path, max_size: int) ->
         first = next(chunks, None)  # Nothing is made on the host for a path that the sandbox does not have.
         if first is None:
             raise failure(errno.EIO, "The archive ends early")
-        name = None if archive.starts_with_folder(first) else posixpath.basename(posixpath.normpath(remote))
+        # The sandbox decides what is a folder. It must not get to spill one over "." when a file was expected.
+        merges = archive.starts_with_folder(first) and local.name not in ("", "..", "~")
+        name = None if merges else posixpath.basename(posixpath.normpath(remote)) or "root"
         with _naming(local), tree.locate(tree.destination(path, name), create=True) as place:
             archive.unpack(itertools.chain([first], chunks), place, tally, trusted=False)
 

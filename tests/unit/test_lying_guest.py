@@ -289,3 +289,10 @@ async def test_real_sandbox_works_beside_a_flood_and_a_stall(connect, provider_f
         await asyncio.gather(flood.aclose(), stall.aclose())
         assert all(isinstance(end, SandboxLostError) for end in await asyncio.gather(*stuck, return_exceptions=True))
         assert (await real.arun("cat file")).stdout == "fine"
+
+
+async def test_folder_sent_in_place_of_a_file_does_not_spill_over_the_current_one(connect, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stream = header(".", tarfile.DIRTYPE) + header("./sandyard.toml") + bytes(1024)
+    await connect(MockGuest(saying((DATA, stream), (REPLY, b"[]")))).adownload("report.txt", ".")
+    assert list(tmp_path.rglob("*.toml")) == [tmp_path / "report.txt/sandyard.toml"]
