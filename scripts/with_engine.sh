@@ -39,7 +39,8 @@ EOF
     ;;
 esac
 
-unshare --net --mount --propagation slave "${server[@]}" >"$folder/log" 2>&1 &
+# Podman leaves a file in its current folder when a container runs out of memory.
+env -C "$folder" unshare --net --mount --propagation slave "${server[@]}" >"$folder/log" 2>&1 &
 server_pid=$!
 trap 'kill $server_pid; wait $server_pid || true; rm -rf --one-file-system "$folder"' EXIT
 

@@ -192,7 +192,7 @@ class Config(BaseSettings, Section):
     @classmethod
     def _known_providers(cls, tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         return {
-            require_provider(name): {key.lower(): value for key, value in table.items()}
+            require_provider(name): {key.lower().replace("-", "_"): value for key, value in table.items()}
             for name, table in tables.items()
         }
 

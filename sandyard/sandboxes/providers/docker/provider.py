@@ -3,10 +3,10 @@
 import asyncio
 import threading
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from docker.errors import APIError, NotFound
-from pydantic import PositiveInt
+from pydantic import PositiveInt, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import ProviderError
@@ -22,13 +22,20 @@ _REMOVAL_SECONDS = 30
 _images_without_python: set[str] = set()
 
 
+def _one_message(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError('must be "all", a number of GPUs, or a list of their ids such as ["0", "2"]') from None
+
+
 class DockerProvider(Provider):
     name = "docker"
     limits_advice = "The daemon lacks that cgroup controller: see the warnings of `docker info`."
 
     class Options(Provider.Options):
         runtime: str | None = None
-        gpus: Literal["all"] | PositiveInt | tuple[str, ...] | None = None
+        gpus: Annotated[Literal["all"] | PositiveInt | tuple[str, ...] | None, WrapValidator(_one_message)] = None
         pull: bool = True
         auto_remove: bool = True
 
