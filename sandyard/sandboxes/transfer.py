@@ -74,7 +74,7 @@ async def download(session: Session, remote: str, local: Path, max_size: int) ->
             raise failure(errno.EIO, "The archive ends early")
         # The sandbox decides what is a folder. It must not get to spill one over "." when a file was expected.
         merges = archive.starts_with_folder(first) and local.name not in ("", "..", "~")
-        name = None if merges else posixpath.basename(posixpath.normpath(remote)) or "root"
+        name = None if merges else posixpath.basename(posixpath.normpath(remote))
         with _naming(local), tree.locate(tree.destination(path, name), create=True) as place:
             archive.unpack(itertools.chain([first], chunks), place, tally, trusted=False)
 
