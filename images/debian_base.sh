@@ -36,5 +36,4 @@ mmdebstrap --quiet "${contents[@]}" \
 
 docker import \
     --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
-    --change 'ENV LANG=C.UTF-8' \
     "$scratch/rootfs.tar" "$tag"

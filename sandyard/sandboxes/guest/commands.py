@@ -32,6 +32,7 @@ class Runner:
     def __init__(self, reactor: Reactor, reaper: Reaper, limits: Limits, layout: Layout) -> None:
         self.reactor, self.reaper, self.limits, self.layout = reactor, reaper, limits, layout
         self.shell = which("bash", layout.environment) or which("sh", layout.environment) or "/bin/sh"
+        layout.environment.setdefault("SHELL", self.shell)  # or bash would look it up at every start
         self.no_input = os.open(os.devnull, os.O_RDONLY)
 
     def enter(self, folder: str | None) -> None:

@@ -20,7 +20,7 @@ class Layout:
         self._links: dict[str, str] = settings["links"]
         self.uid, self.gid, self._name, self._home = _choose_user(settings["user"])
         self.environment: dict[str, str] = {
-            "LANG": "C.UTF-8",
+            "LC_CTYPE": "C.UTF-8",  # `LANG` would have each program open twelve locale files rather than one.
             "PIP_BREAK_SYSTEM_PACKAGES": "1",  # There is no system here worth guarding from pip.
             "PYTHONUNBUFFERED": "1",  # Otherwise a program that is stopped loses what it printed.
             **os.environ,
