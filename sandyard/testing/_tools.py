@@ -52,8 +52,8 @@ class ToolCases(Cases):
         output_of(backend.sandbox, f"WORD={unique} {LINGER} &")
         for result in (backend.glob(f"{unique}.txt", "/"), backend.grep(unique, "/")):
             assert result.error is None
-            found = sorted(match["path"] for match in result.matches or [])
-            assert found == [path for path in paths if path in found or not result.truncated]
+            # The system folders may cut the search short, but must not crowd out the user's own files.
+            assert sorted(match["path"] for match in result.matches or []) == paths
 
     def test_f3_kernel_file_systems_are_skipped(self, backend: Backend, unique: str) -> None:
         backend.write(f"/{unique}/cpuinfo", "")
