@@ -6,8 +6,11 @@ The public interface is what `__all__` lists here, in `sandyard.backends`, in `s
 
 from sandyard.sandboxes.config import Config, Limits, Mount
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError, SandyardError, SandyardWarning
+from sandyard.sandboxes.manager import SandboxManager
+from sandyard.sandboxes.process import Process
 from sandyard.sandboxes.results import Chunk, Result
 from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.snapshots import Snapshot
 
 __version__ = "0.1.0"
 
@@ -17,11 +20,14 @@ __all__ = [
     "ConfigError",
     "Limits",
     "Mount",
+    "Process",
     "ProviderError",
     "Result",
     "Sandbox",
     "SandboxLostError",
+    "SandboxManager",
     "SandyardError",
     "SandyardWarning",
+    "Snapshot",
     "__version__",
 ]

@@ -1,14 +1,16 @@
 """The backend for agents: mounts from the host, everything else from a sandbox."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from deepagents.backends import CompositeBackend
 from deepagents.backends.protocol import BackendProtocol, GlobResult, GrepResult
 
 from sandyard.backends.host import MountBackend
 from sandyard.backends.sandbox import SandboxBackend
+from sandyard.backends.scopes import Scope, SharedScope, ThreadScope, open_mounts
 from sandyard.backends.services import FileService, RoutedFiles, innermost, normalise
+from sandyard.sandboxes import portal
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError
@@ -16,30 +18,40 @@ from sandyard.sandboxes.sandbox import Sandbox
 
 
 def create_backend(
-    config: Config | None = None, *, routes: Mapping[str, BackendProtocol] | None = None, **fields: Any
+    config: Config | None = None,
+    *,
+    routes: Mapping[str, BackendProtocol] | None = None,
+    scope: Literal["shared", "thread"] = "shared",
+    **fields: Any,
 ) -> "SandyardBackend":
-    """Start a sandbox, and return a `CompositeBackend` for it, to be closed or used in a `with` block.
+    """Return a `CompositeBackend` over a sandbox, to be closed or used in a `with` block.
 
     The file tools and the shell see the same files under each mount. `routes` adds backends that only the file tools
     see, such as a `StoreBackend` at `/memories/`.
+
+    A shared sandbox starts now and ends with the backend. With `scope="thread"`, each LangGraph thread gets its own at
+    first use, which later processes find again until its `ttl` ends.
     """
+    if scope not in ("shared", "thread"):
+        raise ConfigError(f'scope: must be "shared" or "thread", not {scope!r}')
     config = resolve_config(config, fields)
     others = {normalise(prefix): backend for prefix, backend in (routes or {}).items()}
     for point in (config.workdir, *config.mounts):
         if prefix := innermost(others, point):
             raise ConfigError(f"routes: {prefix} would hide {point} from the file tools. Give it another prefix")
-    return SandyardBackend(_MountAwareBackend(Sandbox.start(config), hidden=list(others)), others)
+    if scope == "thread":
+        return SandyardBackend(ThreadScope(config), others)
+    on_host = open_mounts(config)
+    return SandyardBackend(SharedScope(Sandbox.start(config), on_host), others)
 
 
 class _MountAwareBackend(SandboxBackend):
-    def __init__(self, box: Sandbox, hidden: list[str]) -> None:
-        super().__init__(box)
-        self.mounts = {point: MountBackend(box.config.mounts, point) for point in box.config.mounts}
-        self._hidden = hidden
+    def __init__(self, scope: Scope, hidden: list[str]) -> None:
+        self._scope, self._hidden = scope, hidden
 
     async def _files(self) -> FileService:
-        on_host = {point: await backend._files() for point, backend in self.mounts.items()}
-        return RoutedFiles(await super()._files(), on_host, self._hidden)
+        tenant = self._scope.tenant()
+        return RoutedFiles(await super()._files(), tenant.mounts, self._hidden, tenant.trail)
 
 
 class SandyardBackend(CompositeBackend, Closing):
@@ -51,15 +63,22 @@ class SandyardBackend(CompositeBackend, Closing):
 
     default: _MountAwareBackend
 
-    def __init__(self, default: _MountAwareBackend, others: Mapping[str, BackendProtocol]) -> None:
+    def __init__(self, scope: Scope, others: Mapping[str, BackendProtocol]) -> None:
+        default = _MountAwareBackend(scope, hidden=list(others))
         routes = {f"{prefix}/": backend for prefix, backend in others.items()}
         super().__init__(default, routes)
         self._searcher = CompositeBackend(default, routes)  # A search visits all of `routes`, so mounts would repeat.
-        self.routes = {**routes, **{f"{point}/": backend for point, backend in default.mounts.items()}}
+        self.routes = {**routes, **{f"{point}/": MountBackend(scope, point) for point in scope.config.mounts}}
 
     @property
     def sandbox(self) -> Sandbox:
         return self.default.sandbox
+
+    async def asandbox_for(self, thread_id: object) -> Sandbox:
+        """The sandbox that serves a thread, started if it has none. Use it to fetch results, or to `destroy` it."""
+        return await portal.arun(self.default._box(thread_id))
+
+    sandbox_for = portal.blocking(asandbox_for)
 
     async def aclose(self) -> None:
         await self.default.aclose()

@@ -1,11 +1,10 @@
 """A folder of the host as a backend."""
 
 import os
-from collections.abc import Iterable, Mapping
 
+from sandyard.backends.scopes import Scope
 from sandyard.backends.services import FileService, HostFiles, normalise
 from sandyard.backends.tools import FileTools
-from sandyard.sandboxes.config import Mount
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.guest.tree import Tree
 
@@ -20,14 +19,11 @@ class HostBackend(FileTools):
     _unsearched = ()
 
     def __init__(self, folder: str | os.PathLike[str], *, read_only: bool = False, mounted_at: str = "/") -> None:
-        self._open(folder, read_only, normalise(mounted_at), mounts=())
-
-    def _open(self, folder: str | os.PathLike[str], read_only: bool, mounted_at: str, mounts: Iterable[str]) -> None:
         folder = os.path.expanduser(folder)
         try:
             if not read_only:
                 os.makedirs(folder, exist_ok=True)
-            self._service = HostFiles(Tree(folder, mounted_at, mounts, read_only))
+            self._service = HostFiles(Tree(folder, normalise(mounted_at), read_only=read_only))
         except OSError as error:
             raise ConfigError(f"{folder}: {error.strerror}. Name an existing folder") from None
 
@@ -36,7 +32,10 @@ class HostBackend(FileTools):
 
 
 class MountBackend(HostBackend):
-    """One of a sandbox's mounts, which knows the others that may cover a part of it."""
+    """One of a sandbox's mounts, whose folder may depend on the thread that is running."""
 
-    def __init__(self, mounts: Mapping[str, Mount], point: str) -> None:
-        self._open(mounts[point].source, mounts[point].read_only, point, mounts)
+    def __init__(self, scope: Scope, point: str) -> None:
+        self._scope, self._point = scope, point
+
+    async def _files(self) -> FileService:
+        return self._scope.tenant().mounts[self._point]

@@ -2,18 +2,25 @@
 
 import posixpath
 from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from deepagents.backends.protocol import ExecuteResponse
 from deepagents.backends.sandbox import BaseSandbox
+from pydantic import TypeAdapter
 
+from sandyard.backends.scopes import Scope, SharedScope, Tenant
 from sandyard.backends.services import FileService, GuestFiles, normalise
 from sandyard.backends.tools import FAILURES, FileTools, explain
+from sandyard.sandboxes import portal
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.commands import run_command
+from sandyard.sandboxes.errors import SandyardError
 from sandyard.sandboxes.guest.search import SYSTEM_FOLDERS
 from sandyard.sandboxes.limits import explain_limit, explain_truncation
 from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.sandbox import Sandbox
+
+T = TypeVar("T")
 
 _NOT_RUN = 125
 
@@ -25,42 +32,67 @@ class SandboxBackend(FileTools, BaseSandbox, Closing):
     """
 
     def __init__(self, box: Sandbox) -> None:
-        self._box = box
+        self._scope: Scope = SharedScope(box, mounts={})
 
     @property
     def sandbox(self) -> Sandbox:
-        return self._box
+        return portal.run(self._box())
 
     @property
     def id(self) -> str:
-        return self.sandbox.id
+        return self._scope.id
 
     @on_loop
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """Run a shell command. A `timeout` of 0, which models send for "no preference", means the configured one."""
         try:
-            result = await run_command(self._box._session, command, timeout=timeout or None, merge=True)
+            tenant = self._scope.tenant()
+            async with tenant.using() as box:
+                result = await run_command(box._session, command, timeout=timeout or None, merge=True)
+            news = await tenant.take_notice()
         except FAILURES as error:
             return ExecuteResponse(output=f"Error: {explain(error)}", exit_code=_NOT_RUN)
-        notices = explain_limit(result, self._box, timeout), explain_truncation(result, self._box)
-        output = "\n".join(filter(None, [result.output, *(f"[{notice}]" for notice in notices if notice)]))
-        return ExecuteResponse(output=output, exit_code=result.exit_code, truncated=result.truncated)
+        limit, truncation = explain_limit(result, box, timeout), explain_truncation(result, box)
+        parts = [news and f"[{news}]", result.output, limit and f"[{limit}]", truncation and f"[{truncation}]"]
+        return ExecuteResponse("\n".join(filter(None, parts)), result.exit_code, result.truncated)
 
     execute = blocking(aexecute)
 
+    @on_loop
     async def aclose(self) -> None:
-        await self._box.aclose()
+        await self._scope.aclose()
+
+    async def _box(self, thread_id: object = None) -> Sandbox:
+        async with self._scope.tenant(thread_id).using() as box:
+            return box
 
     async def _files(self) -> FileService:
-        return GuestFiles(self._box._session)
+        return _TenantFiles(self._scope.tenant())
 
     def _absolute(self, path: str) -> str:
-        return normalise(posixpath.join(self._box.config.workdir, path))
+        return normalise(posixpath.join(self._scope.config.workdir, path))
 
     def _default_roots(self, glob: str | None) -> Mapping[str, tuple[str, ...]]:
         """Both searches cover the working folder and the mounts. Names are cheap, so glob adds all but the system."""
-        config = self._box.config
+        config = self._scope.config
         if glob and glob.startswith("/"):
             return {"/": ()}
         roots: dict[str, tuple[str, ...]] = dict.fromkeys((config.workdir, *config.mounts), ())
         return {**roots, "/": SYSTEM_FOLDERS} if glob else roots
+
+
+class _TenantFiles:
+    """The guest's files. The sandbox is asked for only now, so a call that the host can serve never starts one."""
+
+    def __init__(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+
+    async def call(
+        self, operation: str, arguments: Mapping[str, Any], reply: TypeAdapter[T], data: bytes | None = None
+    ) -> tuple[T, bytes]:
+        async with self._tenant.using() as box:
+            # A file tool can tell the model something only by failing. Middleware also gets and puts files, and would
+            # swallow the notice.
+            if operation not in ("get", "put") and (notice := await self._tenant.take_notice()):
+                raise SandyardError(f"{notice} This call was not carried out; repeat it if it still applies.")
+            return await GuestFiles(box._session).call(operation, arguments, reply, data)

@@ -13,6 +13,7 @@ from pydantic import Field, TypeAdapter
 from typing_extensions import TypedDict
 
 from sandyard.sandboxes import portal
+from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.guest.files import Files
 from sandyard.sandboxes.guest.text import MAX_PAGE
 from sandyard.sandboxes.guest.tree import Elsewhere, Tree, failure
@@ -79,8 +80,10 @@ class RoutedFiles:
     belong to other backends, and never show up in a listing.
     """
 
-    def __init__(self, guest: FileService, mounts: Mapping[str, FileService], hidden: Iterable[str]) -> None:
-        self._guest, self._mounts, self._hidden = guest, mounts, list(hidden)
+    def __init__(
+        self, guest: FileService, mounts: Mapping[str, FileService], hidden: Iterable[str], trail: Trail
+    ) -> None:
+        self._guest, self._mounts, self._hidden, self._trail = guest, mounts, list(hidden), trail
 
     async def call(
         self, operation: str, arguments: Mapping[str, Any], reply: TypeAdapter[T], data: bytes | None = None
@@ -114,6 +117,7 @@ class RoutedFiles:
             with suppress(Elsewhere):
                 result: Any
                 result, output = await self._mounts[point].call(operation, inside, reply, data)
+                self._trail.record_file_call(operation, arguments["path"])
                 if "skip" in arguments:
                     result["rows"] = [(point + path, *rest) for path, *rest in result["rows"]]
                 return result, output

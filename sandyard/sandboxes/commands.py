@@ -3,6 +3,7 @@
 import codecs
 import functools
 import os
+import shlex
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -11,6 +12,7 @@ from pydantic import Field, TypeAdapter
 from typing_extensions import TypedDict
 
 from sandyard.sandboxes import portal
+from sandyard.sandboxes.channel import OnData
 from sandyard.sandboxes.config import Variables
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.guest.frames import DATA, STDERR
@@ -24,6 +26,7 @@ Command = str | Sequence[str | os.PathLike[str]]
 Input = str | bytes | AsyncIterable[bytes]
 
 _MOST_KEPT_IN_GUEST = 2 << 20  # More would eat into the sandbox's memory, so the host keeps it instead.
+_FOREVER = 1e9
 _STREAM_NAMES: dict[int, Literal["stdout", "stderr"]] = {DATA: "stdout", STDERR: "stderr"}
 _Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 
@@ -34,7 +37,7 @@ class Exit(TypedDict):
     omitted: tuple[_Count, _Count]
 
 
-EXIT = TypeAdapter(Exit)
+_EXIT = TypeAdapter(Exit)
 _VARIABLES = TypeAdapter(Variables)
 
 
@@ -55,21 +58,62 @@ async def run_command(
     transcript = Transcript(limits.output)
 
     async def on_data(stream: int, data: bytes) -> None:
-        transcript.add(stream, data)
         if on_output:
             await portal.in_caller(functools.partial(on_output, transcript.chunk(stream, data)))
 
     keep = None if on_output or limits.output > _MOST_KEPT_IN_GUEST else limits.output
     arguments = describe(session, command, cwd, env)
     arguments.update(timeout=seconds, keep=keep, stdin=stdin is not None, merge=merge)
-    with session.naming(arguments["cwd"]):
-        ending = await session.channel.call(
-            "run", arguments, EXIT, patience=seconds + 1, send=_input_stream(stdin), on_data=on_data
-        )
+    result = await execute(session, arguments, transcript, _input_stream(stdin), on_data)
     if on_output:
         for chunk in transcript.last_chunks():
             await portal.in_caller(functools.partial(on_output, chunk))
-    return transcript.result(ending)
+    return result
+
+
+async def execute(
+    session: Session,
+    arguments: dict[str, Any],
+    transcript: "Transcript",
+    stdin: AsyncIterator[bytes] | None,
+    on_data: OnData | None,
+) -> Result:
+    """Have the guest run what `describe` gave, and log it however it ends."""
+
+    async def take(stream: int, data: bytes) -> None:
+        transcript.add(stream, data)
+        if on_data:
+            await on_data(stream, data)
+
+    command = arguments["command"]
+    log = functools.partial(
+        session.trail.record,
+        "command",
+        (arguments["env"] or {}).values(),
+        command=command if isinstance(command, str) else shlex.join(command),
+    )
+    patience = (arguments["timeout"] or _FOREVER) + 1
+    try:
+        with session.working_on(arguments["cwd"]):
+            ending = await session.channel.call("run", arguments, _EXIT, patience=patience, send=stdin, on_data=take)
+    except BaseException as error:
+        log(exit_code=None, interrupted=type(error).__name__, duration=transcript.duration)
+        raise
+    result = transcript.result(ending)
+    log(exit_code=result.exit_code, duration=result.duration)
+    if result.limit:
+        value = arguments["timeout"] if result.limit == "timeout" else getattr(session.config.limits, result.limit)
+        session.trail.record("limit", limit=result.limit, value=value)
+    return result
+
+
+async def prime(session: Session) -> None:
+    """Load the shell, so that the first command of a warm sandbox is as quick as the second."""
+    await session.channel.call("run", {"command": "", "timeout": 10, "keep": 1}, _EXIT, patience=11, on_data=_ignore)
+
+
+async def _ignore(stream: int, data: bytes) -> None:
+    pass
 
 
 def describe(
@@ -99,6 +143,10 @@ class Transcript:
         self._started = time.monotonic()
         self._buffer = OutputBuffer(limit)
         self._live = _decoders()
+
+    @property
+    def duration(self) -> float:
+        return time.monotonic() - self._started
 
     def add(self, stream: int, data: bytes) -> None:
         self._buffer.add(stream, data)
@@ -133,7 +181,7 @@ class Transcript:
             stderr=text(STDERR),
             output=text(DATA, STDERR),
             truncated=truncated,
-            duration=time.monotonic() - self._started,
+            duration=self.duration,
             limit=ending["limit"],
         )
 

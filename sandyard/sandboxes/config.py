@@ -143,7 +143,9 @@ class Config(BaseSettings, Section):
     network: Network = Network()
     env: Variables = Field(default_factory=dict, repr=False)
     setup: tuple[Text, ...] = ()
+    cache_setup: bool = True
     workdir: SandboxPath = "/workspace"
+    ttl: Duration | None = None
     providers: dict[str, dict[str, Any]] = Field(default_factory=dict, repr=False)
 
     _files: tuple[Path, ...] = PrivateAttr(())  # where it was looked up, which no sandbox may write

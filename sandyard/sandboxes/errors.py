@@ -21,5 +21,13 @@ class SandyardWarning(UserWarning):
     """Something was not done as asked: a default limit is not enforced, or a transfer left files out."""
 
 
+class WaitTimeoutError(SandyardError, TimeoutError):
+    """The caller's own `timeout` passed while it waited for a sandbox or a process."""
+
+
+class SetupError(ProviderError):
+    """A `setup` command failed. It has run, so the start is never tried again."""
+
+
 class ProviderUnavailableError(ProviderError):
     """The provider cannot work on this machine at all, so `auto` may try the next."""

@@ -1,55 +1,100 @@
-"""Starts a sandbox: picks the provider, checks the promises, boots the guest and runs the setup."""
+"""Starts a sandbox: picks the provider, checks the promises, boots the guest and fills it."""
 
 import asyncio
 import secrets
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
-from sandyard.sandboxes import bootstrap, limits, mounts, portal
-from sandyard.sandboxes.commands import run_command
+from sandyard.sandboxes import bootstrap, limits, mounts, portal, setup, snapshots
 from sandyard.sandboxes.config import Config
-from sandyard.sandboxes.errors import ProviderError, SandboxLostError, SandyardError
+from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError, SandyardError, SetupError
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Plan, Provider
 from sandyard.sandboxes.providers.registry import first_available
 from sandyard.sandboxes.session import Session
 
+T = TypeVar("T")
+
 _BOOT_SECONDS = 60
-_SETUP_OUTPUT_SHOWN = 8000
+_START_ATTEMPTS = 3
 
 _swept: set[str] = set()
 
 
-async def launch(config: Config) -> Session:
-    """Return a sandbox that is ready for use. After a failure or a cancellation, nothing of it is left."""
-    plan = Plan(id=secrets.token_hex(8), owner=Owner.current(), config=config, mounts=mounts.prepare(config))
-    session = await first_available(config, lambda provider: _boot(provider, plan))
-    try:
+async def launch(
+    config: Config, snapshot: snapshots.Snapshot | None = None, name: str | None = None, key: str | None = None
+) -> Session:
+    """Return a sandbox that is ready for use. After a failure or a cancellation, nothing of it is left.
+
+    Given a `key`, its guest also admits other processes that present it.
+    """
+    started = time.monotonic()
+    if snapshot:
+        config = snapshots.config_for(snapshot, config)
+    expires = config.ttl and time.time() + config.ttl
+    plan = Plan(secrets.token_hex(8), Owner.current(), config, mounts.prepare(config), expires, is_named=bool(name))
+    session = await first_available(config, lambda provider: _boot(provider, plan, name, key))
+    async with closed_on_failure(session):
         await mounts.verify(session, plan.mounts)
-        for command in config.setup:
-            await _run_setup(session, command)
-    except BaseException as error:
-        with suppress(SandyardError):
-            await session.close()
-        if isinstance(error, SandboxLostError):
-            raise ProviderError(f"The sandbox did not start. {error}") from None
-        raise
+        session.trail.record(
+            "start",
+            image=None if session.provider == "local" else config.image,
+            mounts=" ".join(plan.mounts),
+            snapshot=snapshot.id if snapshot else None,
+            expires=expires,
+            duration=time.monotonic() - started,
+        )
+        await (snapshots.restore(session, snapshot) if snapshot else setup.apply(session))
     return session
 
 
-async def _boot(provider: Provider, plan: Plan) -> Session:
+@asynccontextmanager
+async def closed_on_failure(session: Session) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        with suppress(SandyardError):
+            await session.close("it did not start")
+        if isinstance(error, SandboxLostError):
+            raise ProviderError(f"The sandbox did not start. {error}") from None
+        raise
+
+
+async def retried(start: Callable[[], Awaitable[T]]) -> T:
+    """Try again after a provider's error, which may pass. A start that has run a setup command is not repeated."""
+    import tenacity
+
+    async def attempt() -> T:
+        return await start()
+
+    return await tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(ProviderError) & tenacity.retry_if_not_exception_type(SetupError),
+        wait=tenacity.wait_exponential_jitter(initial=0.2, jitter=0.2),
+        stop=tenacity.stop_after_attempt(_START_ATTEMPTS),
+        reraise=True,
+    )(attempt)
+
+
+async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | None) -> Session:
     enforcement = await provider.enforcement()
     limits.require_enforceable(plan.config, provider, enforcement)
     if provider.name not in _swept:
         _swept.add(provider.name)
         with suppress(SandyardError):
             await provider.sweep()
+    if name and type(provider).attach is Provider.attach:
+        raise ConfigError(f"name: the {provider.name} provider has no named sandboxes")
     instance = await provider.create(plan)
     settings = {
         "workdir": plan.config.workdir,
         "env": plan.config.env,
         "limits": plan.config.limits.model_dump(),
         "mounts": list(plan.mounts),
-        "enforce": [name for name, how in enforcement.items() if how == "watched"],
+        "enforce": [limit for limit, how in enforcement.items() if how == "watched"],
+        "ttl": plan.expires and plan.expires - time.time(),
+        "key": key,
         "user": "",
         "links": {},
         "in_memory": [],
@@ -62,12 +107,4 @@ async def _boot(provider: Provider, plan: Plan) -> Session:
     except BaseException:
         await asyncio.shield(portal.in_background(instance.destroy()))
         raise
-    return Session(plan.id, provider.name, plan.config, enforcement, instance)
-
-
-async def _run_setup(session: Session, command: str) -> None:
-    result = await run_command(session, command, merge=True)
-    if result.exit_code != 0:
-        why = limits.explain_limit(result, session) or ""
-        output = result.output[-_SETUP_OUTPUT_SHOWN:]
-        raise ProviderError(f"The setup command {command!r} failed with exit code {result.exit_code}. {why}\n{output}")
+    return Session(plan.id, provider.name, plan.config, enforcement, instance, name, plan.expires)

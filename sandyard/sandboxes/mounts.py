@@ -16,6 +16,7 @@ from sandyard.sandboxes.guest.files import Files
 from sandyard.sandboxes.guest.tree import Tree
 from sandyard.sandboxes.session import FILE_PATIENCE_SECONDS, Session
 
+THREAD_PLACEHOLDER = "{thread_id}"
 _USE_A_SUBFOLDER = 'Mount a subfolder instead, such as "./data", or copy files in with upload()'
 
 
@@ -34,6 +35,8 @@ def prepare(config: Config) -> dict[str, Mount]:
     }
     writable = [mount.source for mount in real.values() if not mount.read_only]
     for point, mount in real.items():
+        if THREAD_PLACEHOLDER in str(config.mounts[point].source):
+            raise ConfigError(f'mounts."{point}": {THREAD_PLACEHOLDER} works only with create_backend(scope="thread")')
         _refuse_planted_link(point, config.mounts[point].source, writable)
         _refuse_exposure(point, mount, config)
     for point, mount in real.items():

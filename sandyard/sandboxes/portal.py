@@ -94,7 +94,7 @@ def blocking(method: Callable[Concatenate[Any, P], Work[T]]) -> Callable[Concate
     def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return run(method(self, *args, **kwargs))
 
-    twin.__name__ = method.__name__[1:]
+    twin.__name__ = method.__name__[1:].rstrip("_")
     twin.__qualname__ = method.__qualname__.removesuffix(method.__name__) + twin.__name__
     return twin
 

@@ -7,15 +7,17 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
-from sandyard.sandboxes import portal, transfer
+from sandyard.sandboxes import named, portal, snapshots, transfer
 from sandyard.sandboxes.channel import NOTHING
 from sandyard.sandboxes.closing import Closing
-from sandyard.sandboxes.commands import Command, Input, run_command
+from sandyard.sandboxes.commands import Command, Input, checked_duration, describe, run_command
 from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.launch import launch
 from sandyard.sandboxes.portal import blocking, on_loop
+from sandyard.sandboxes.process import Process, checked_size
 from sandyard.sandboxes.results import Chunk, Result
 from sandyard.sandboxes.session import RemotePath, Session, once
+from sandyard.sandboxes.snapshots import Snapshot
 from sandyard.sandboxes.units import parse_size
 
 
@@ -32,19 +34,58 @@ class Sandbox(Closing):
         weakref.finalize(self, session.abandon).atexit = False
 
     @classmethod
-    def start(cls, config: Config | None = None, **fields: Any) -> Self:
+    def start(
+        cls,
+        config: Config | None = None,
+        *,
+        name: str | None = None,
+        snapshot: Snapshot | str | None = None,
+        **fields: Any,
+    ) -> Self:
         """Start a sandbox from `config`, or from `Config.load()`, with `fields` laid over it.
 
-        Raises `ConfigError` for a bad setting and `ProviderError` if it cannot start; nothing is left behind.
+        With a `name` it outlives this process until its `ttl` ends, by default after a day. With a `snapshot`, or the
+        id of one, it starts with those files, on that provider and image, and runs no `setup`.
+
+        Raises `ConfigError` for a bad setting or a name in use, and `ProviderError` if it cannot start. Either way
+        nothing is left behind.
         """
-        return portal.run(cls.astart(config, **fields), undo=cls.aclose)
+        return portal.run(cls.astart(config, name=name, snapshot=snapshot, **fields), undo=cls.adestroy)
 
     @classmethod
-    async def astart(cls, config: Config | None = None, **fields: Any) -> Self:
+    async def astart(
+        cls,
+        config: Config | None = None,
+        *,
+        name: str | None = None,
+        snapshot: Snapshot | str | None = None,
+        **fields: Any,
+    ) -> Self:
         async def start() -> Self:
-            return cls(await launch(resolve_config(config, fields)))
+            settings = resolve_config(config, fields)
+            origin = None if snapshot is None else snapshots.require(snapshot)
+            return cls(await (launch(settings, origin) if name is None else named.create(name, settings, origin)))
 
-        return await portal.arun(start(), undo=cls.aclose)
+        return await portal.arun(start(), undo=cls.adestroy)
+
+    @classmethod
+    def attach(cls, name: str) -> Self:
+        """Join a named sandbox, from any process of the same user. Its ttl stays as it is.
+
+        Raises `SandboxLostError` if there is none, and `ProviderError` if there may be but it cannot be reached.
+        """
+        return portal.run(cls.aattach(name), undo=cls.aclose)
+
+    @classmethod
+    async def aattach(cls, name: str) -> Self:
+        async def attach() -> Self:
+            return cls(await named.attach(name))
+
+        return await portal.arun(attach(), undo=cls.aclose)
+
+    @property
+    def name(self) -> str | None:
+        return self._session.name
 
     @property
     def id(self) -> str:
@@ -84,6 +125,32 @@ class Sandbox(Closing):
         )
 
     @on_loop
+    async def aspawn(
+        self,
+        command: Command,
+        pty: bool | tuple[int, int] = False,
+        *,
+        timeout: float | str | None = None,
+        cwd: RemotePath | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Process:
+        """Start a command and return at once. It has no timeout unless it is given one, and ends at `close`.
+
+        `pty` gives it a terminal, of 24 rows and 80 columns or of the `(rows, columns)` given.
+        """
+        arguments = describe(self._session, command, cwd, env)
+        arguments["timeout"] = None if timeout is None else checked_duration("timeout", timeout)
+        arguments["terminal"] = checked_size((24, 80) if pty is True else pty) if pty else None
+        process = Process(self._session, arguments, keep_alive=self)
+        await process._started()
+        return process
+
+    @on_loop
+    async def asnapshot(self) -> Snapshot:
+        """Store the files outside the mounts until the snapshot is deleted. Processes are not paused meanwhile."""
+        return await snapshots.take(self._session)
+
+    @on_loop
     async def awrite_bytes(self, path: RemotePath, data: bytes) -> None:
         """Replace the file in one step, keeping its permissions. Missing parents are created."""
         await self._session.file_call("put", {"path": self._session.absolute(path)}, NOTHING, send=once(data))
@@ -117,10 +184,20 @@ class Sandbox(Closing):
 
     @on_loop
     async def aclose(self) -> None:
-        """End the sandbox and all that runs in it. Calling it again does nothing."""
+        """Destroy an unnamed sandbox, or disconnect from a named one. Either stops this object's running commands."""
         await self._session.close()
 
+    @on_loop
+    async def adestroy(self) -> None:
+        """End the sandbox and all that runs in it, named or not. Like `close`, it can be called again."""
+        await self._session.close()
+        if self.name:
+            await named.destroy(self.name, self.id)
+
     run = blocking(arun)
+    spawn = blocking(aspawn)
+    snapshot = blocking(asnapshot)
+    destroy = blocking(adestroy)
     write_bytes = blocking(awrite_bytes)
     read_bytes = blocking(aread_bytes)
     write_text = blocking(awrite_text)
@@ -129,4 +206,4 @@ class Sandbox(Closing):
     download = blocking(adownload)
 
     def __repr__(self) -> str:
-        return f"<Sandbox {self.id} on {self.provider}>"
+        return f"<Sandbox {self.name or self.id} on {self.provider}>"

@@ -4,16 +4,18 @@ import asyncio
 import atexit
 import os
 import posixpath
-from collections.abc import AsyncIterator, Iterator, Mapping
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.channel import Channel, OnData
+from sandyard.sandboxes.audit import Trail
+from sandyard.sandboxes.channel import NOTHING, Channel, OnData
 from sandyard.sandboxes.config import Config
-from sandyard.sandboxes.errors import SandyardError
+from sandyard.sandboxes.errors import SandboxLostError, SandyardError
 from sandyard.sandboxes.guest.frames import FILE_WORKERS
 from sandyard.sandboxes.providers.base import Enforcement, Instance
 
@@ -21,25 +23,63 @@ T = TypeVar("T")
 RemotePath = str | os.PathLike[str]
 
 FILE_PATIENCE_SECONDS = 60.0
+_CLOSED = "it was closed"
 
 _open_sessions: set["Session"] = set()
 
 
 class Session:
-    """Lives on the background loop. However it ends, the instance is destroyed, at the latest when Python exits."""
+    """Lives on the background loop, and ends at the latest when Python exits.
 
-    def __init__(self, id: str, provider: str, config: Config, enforcement: Enforcement, instance: Instance) -> None:
+    However it ends, the sandbox is destroyed, unless it `is_shared`: then it is only disconnected from.
+    """
+
+    def __init__(
+        self,
+        id: str,
+        provider: str,
+        config: Config,
+        enforcement: Enforcement,
+        instance: Instance,
+        name: str | None = None,
+        expires: float | None = None,
+    ) -> None:
         self.id, self.provider, self.config, self.enforcement = id, provider, config, enforcement
+        self.instance, self.name, self.expires = instance, name, expires
+        self.is_shared = False
+        self.trail = Trail(id, name, provider, config.env.values())
         self.channel = Channel(instance, self._on_break)
-        self._instance = instance
         self._loop = portal.loop()
+        self._ended = self._loop.create_future()
         # Calls wait for a worker here rather than in the guest, where their data would take its memory.
         self._file_workers = asyncio.Semaphore(FILE_WORKERS)
+        self._users, self._last_used = 0, time.monotonic()
         self._failure_to_end: SandyardError | None = None
         _open_sessions.add(self)
 
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self._users else time.monotonic() - self._last_used
+
+    def touch(self) -> None:
+        self._last_used = time.monotonic()
+
     def absolute(self, path: RemotePath) -> str:
         return posixpath.join(self.config.workdir, os.fspath(path))
+
+    @contextmanager
+    def working_on(self, path: str | None) -> Iterator[None]:
+        """Keep the sandbox from counting as idle, and give an error from the guest the path that it is about."""
+        self._users += 1
+        try:
+            yield
+        except OSError as error:
+            if path and error.errno and not error.filename:
+                error.filename = path
+            raise
+        finally:
+            self._users -= 1
+            self.touch()
 
     async def file_call(
         self,
@@ -50,10 +90,10 @@ class Session:
         send: AsyncIterator[bytes] | None = None,
         on_data: OnData | None = None,
     ) -> T:
-        """Ask for one of the operations of `guest.files`."""
-        async with self._file_workers:
-            with self.naming(arguments.get("path")):
-                return await self.channel.call(
+        """Ask for one of the operations that the guest's file workers serve."""
+        with self.working_on(arguments.get("path")):
+            async with self._file_workers:
+                result = await self.channel.call(
                     operation,
                     arguments,
                     reply,
@@ -62,39 +102,52 @@ class Session:
                     send=send,
                     on_data=on_data,
                 )
+        self.trail.record_file_call(operation, arguments.get("path", ""))
+        return result
 
-    @contextmanager
-    def naming(self, path: str | None) -> Iterator[None]:
-        """Give an error from the guest the path that it is about."""
+    async def tell(self, operation: str, **arguments: object) -> None:
+        """Ask for something that the guest does at once."""
+        await self.channel.call(operation, arguments, NOTHING, patience=1)
+
+    async def is_healthy(self) -> bool:
         try:
-            yield
-        except OSError as error:
-            if path and error.errno and not error.filename:
-                error.filename = path
-            raise
+            await self.tell("ping")
+        except SandboxLostError:
+            return False
+        return True
 
     def abandon(self) -> None:
         """Begin to close, from any thread, without waiting."""
         if self in _open_sessions:
-            self._loop.call_soon_threadsafe(self.channel.end, "it was closed")
+            self._loop.call_soon_threadsafe(self.channel.end, _CLOSED)
 
-    async def close(self) -> None:
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        """Call back once the instance has been let go of, or soon if it has been already."""
+        self._ended.add_done_callback(lambda _: callback())
+
+    async def close(self, reason: str = _CLOSED) -> None:
         if self._loop is not portal.loop():
             return  # This is a forked child, and the sandbox is its parent's.
-        await asyncio.shield(self.channel.end("it was closed"))
+        await asyncio.shield(self.channel.end(reason))
         failure, self._failure_to_end = self._failure_to_end, None
         if failure:
             raise failure
 
     async def _on_break(self, reason: str | None) -> str:
+        if reason is None and self.expires and time.time() >= self.expires:
+            reason = "its ttl ended"
         try:
-            await self._instance.destroy()
+            await (self.instance.disconnect() if self.is_shared else self.instance.destroy())
         except SandyardError as error:
             self._failure_to_end = None if reason is None else error
         finally:
             _open_sessions.discard(self)
-        reason = reason or self._instance.last_words() or "it was removed from outside, or it ran out of memory"
-        return f"Sandbox {self.id} is gone: {reason}"
+            self._ended.set_result(None)
+        if self.is_shared and reason == _CLOSED:
+            return f"This connection to sandbox {self.name} was closed. Sandbox.attach() makes a new one"
+        reason = reason or self.instance.last_words() or "it was removed from outside, or it ran out of memory"
+        self.trail.record("disconnect" if self.is_shared else "end", reason=reason)
+        return f"Sandbox {self.name or self.id} is gone: {reason}"
 
 
 async def once(data: bytes) -> AsyncIterator[bytes]:

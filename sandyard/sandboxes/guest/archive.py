@@ -108,7 +108,7 @@ def unpack(
     Nothing is written outside `top` or through a link, and no file gets a set-id bit. Unless the stream is `trusted`,
     links that could lead out are left out as well. `admit` passes on each file's content, and may refuse it.
     """
-    reader = _Reader(stream)
+    reader = Reader(stream)
     for member in reader.members():
         tally.add(member.size)
         names = split(member.name)
@@ -153,7 +153,7 @@ def _stays_inside(target: str, depth: int) -> bool:
     return bool(target) and not target.startswith("/") and ups <= depth and names[:ups] == [".."] * ups
 
 
-class _Reader:
+class Reader:
     def __init__(self, stream: Iterable[bytes]) -> None:
         self._chunks = filter(None, stream)
         self._chunk = b""

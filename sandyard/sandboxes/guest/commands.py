@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 _F_GETPIPE_SZ = 1032
 _TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
+_TERMINAL = {"TERM": "xterm-256color"}
+_TERMINAL_BUFFER = 128 << 10
+_CTRL_D = b"\x04"
 _EVICTED = b"sandyard: an earlier command's background processes used up the pids limit, and were stopped\n"
 
 
@@ -34,6 +37,17 @@ class Runner:
         self.shell = which("bash", layout.environment) or which("sh", layout.environment) or "/bin/sh"
         layout.environment.setdefault("SHELL", self.shell)  # or bash would look it up at every start
         self.no_input = os.open(os.devnull, os.O_RDONLY)
+        self.marks: dict[str, int] = {}  # by the handle of each spawned command, also after its end
+        self.terminals: dict[str, int] = {}
+
+    def kill(self, handle: str) -> None:
+        self.reaper.kill_marked({self.marks.pop(handle, None)})
+
+    def resize(self, handle: str, size: list[int]) -> None:
+        if handle in self.terminals:
+            from .terminal import resize
+
+            resize(self.terminals[handle], size)
 
     def enter(self, folder: str | None) -> None:
         """Make `folder` current, for the next process to inherit. The guest's own paths are all absolute."""
@@ -63,11 +77,14 @@ class Command:
         env: dict[str, str] | None = None,
         stdin: bool = False,
         merge: bool = False,
+        handle: str = "",
+        terminal: list[int] | None = None,
     ) -> None:
         self._runner, self._call = runner, call
         self._reactor, self._limits = runner.reactor, runner.limits
         self._command, self._timeout, self._cwd = command, timeout, cwd
-        self._environment = {**runner.layout.environment, **(env or {})}
+        self._handle, self._terminal_size = handle, terminal
+        self._environment = {**(_TERMINAL if terminal else {}), **runner.layout.environment, **(env or {})}
         self._wants_input, self._merge = stdin, merge
         self._buffer = OutputBuffer(keep) if keep else None
         self._outputs: dict[int, int] = {}  # the kind of frame for each pipe
@@ -81,7 +98,7 @@ class Command:
         self._runner.enter(self._cwd)
         self._hits_before = self._limits.hits()
         self._mark = kernel.next_mark()
-        stdio = self._open_pipes()
+        stdio = self._open_terminal(self._terminal_size) if self._terminal_size else self._open_pipes()
         try:
             self._pid = self._spawn(stdio)
         except OSError as error:
@@ -93,6 +110,8 @@ class Command:
         self._runner.reaper.expect(self._pid, self._on_exit)
         self._limits.running.add(self._mark)
         self._limits.watch()
+        if self._handle:
+            self._runner.marks[self._handle] = self._mark
         self._call.on_change = self._on_host
         if self._timeout:
             self._reactor.later(self._timeout, self._on_timeout)
@@ -107,10 +126,21 @@ class Command:
 
     def _open_output(self, kind: int) -> int:
         ours, theirs = os.pipe()
-        os.set_blocking(ours, False)
-        self._outputs[ours] = kind
-        self._reactor.on_readable(ours, partial(self._on_output, ours))
+        self._listen_to(ours, kind)
         return theirs
+
+    def _open_terminal(self, size: list[int]) -> tuple[int, int, int]:
+        from .terminal import open_terminal
+
+        ours, theirs = open_terminal(size)
+        self._input = self._runner.terminals[self._handle] = os.dup(ours)
+        self._listen_to(ours, frames.DATA)
+        return theirs, theirs, theirs
+
+    def _listen_to(self, fd: int, kind: int) -> None:
+        os.set_blocking(fd, False)
+        self._outputs[fd] = kind
+        self._reactor.on_readable(fd, partial(self._on_output, fd))
 
     def _spawn(self, stdio: tuple[int, int, int]) -> int:
         attempt = partial(spawn, self._command, self._environment, self._runner.shell, stdio)
@@ -147,22 +177,25 @@ class Command:
 
     def _feed(self) -> None:
         while self._input is not None:
-            chunk = self._unwritten or self._call.take()
+            chunk = self._unwritten or (self._call.take() if self._wants_input else None)
             if chunk is None:
                 self._reactor.forget(self._input)
                 return
+            if not chunk and self._terminal_size:  # A terminal stays open, to be resized.
+                chunk, self._wants_input = _CTRL_D, False
             try:
                 self._unwritten = chunk[os.write(self._input, chunk) :]
             except BlockingIOError:
                 self._unwritten = chunk
                 self._reactor.on_writable(self._input, self._feed)
                 return
-            except BrokenPipeError:
+            except OSError:
                 chunk = b""
             if not chunk:
                 self._close_input()
 
     def _close_input(self) -> None:
+        self._runner.terminals.pop(self._handle, None)
         if self._input is not None:
             self._reactor.forget(self._input)
             os.close(self._input)
@@ -180,6 +213,8 @@ class Command:
             data = os.read(fd, size)
         except BlockingIOError:
             return b""
+        except OSError:  # which is how a terminal says that its other end has closed
+            data = b""
         if not data:
             self._reactor.forget(fd)
             os.close(fd)
@@ -206,7 +241,12 @@ class Command:
         self._reactor.cancel(self._on_timeout)
         self._close_input()
         for fd, kind in list(self._outputs.items()):
-            self._emit(kind, self._read(fd, fcntl.fcntl(fd, _F_GETPIPE_SZ)))
+            # Only as much as could be waiting there: a background process may go on writing for ever.
+            room = _TERMINAL_BUFFER if self._terminal_size else fcntl.fcntl(fd, _F_GETPIPE_SZ)
+            while room > 0:
+                data = self._read(fd, room)
+                self._emit(kind, data)
+                room = room - len(data) if data else 0
         self._exited = True
         self._pause(False)
         finish = partial(self._finish, _TIMED_OUT if self._timed_out else code)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from queue import SimpleQueue
 
 from . import processes
+from .changes import changed_files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
+    from .layout import Layout
     from .reactor import Callback, Reactor
 
 _BLOCK = 4096
@@ -32,10 +33,9 @@ class DiskWatch:
     enough for the limit to be within reach. `stop` is told whether the sandbox was over the limit already.
     """
 
-    def __init__(self, reactor: Reactor, limit: int, mounts: list[str], stop: Callable[[bool], None]) -> None:
+    def __init__(self, reactor: Reactor, limit: int, layout: Layout, stop: Callable[[bool], None]) -> None:
         self._reactor, self._limit, self._stop = reactor, limit, stop
-        self._skipped = {"/proc", "/sys", "/dev", *mounts}
-        self._since = os.stat("/").st_ctime_ns  # The layout has just touched it, by the file system's own clock.
+        self._layout = layout
         self._usage = 0
         self._free = _free_bytes()
         self._churn = 0  # all change of the underlying disk so far, in either direction
@@ -88,8 +88,7 @@ class DiskWatch:
             if not self._count(up_to=self._ceiling()):
                 self._stop_writers()
                 if not self._count(up_to=2 * self._limit + _RUNAWAY):
-                    os.write(2, b"it went far past its disk limit\n")
-                    os._exit(1)
+                    processes.end_sandbox("it went far past its disk limit")
             self._routine_due = time.monotonic() + max(_MIN_REST, (time.monotonic() - started) * _REST_FACTOR)
 
     def _count(self, up_to: int) -> bool:
@@ -118,31 +117,8 @@ class DiskWatch:
 
     def _changed_files(self) -> Iterator[os.stat_result]:
         yield from _deleted_but_open()
-        changed = ["/"]  # These folders go first: a writer is most likely there.
-        unchanged: list[str] = []
-        with ExitStack() as restore:
-            while changed or unchanged:
-                for path, info in _entries((changed or unchanged).pop()):
-                    if path in self._skipped:
-                        continue
-                    is_changed = info.st_ctime_ns >= self._since
-                    if is_changed:
-                        yield _with_current_blocks(path, info)
-                    if stat.S_ISDIR(info.st_mode):
-                        (changed if is_changed else unchanged).append(path)
-                        if is_changed and ~info.st_mode & 0o500:
-                            _chmod(path, info.st_mode | 0o500)
-                            restore.callback(_chmod, path, info.st_mode)
-
-
-def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as entries:
-        for entry in entries:
-            try:
-                yield entry.path, entry.stat(follow_symlinks=False)
-            except OSError as error:
-                if error.errno == errno.ENAMETOOLONG:
-                    raise
+        for path, info in changed_files(self._layout):
+            yield _with_current_blocks(path, info)
 
 
 def _with_current_blocks(path: str, info: os.stat_result) -> os.stat_result:
@@ -162,11 +138,6 @@ def _deleted_but_open() -> Iterator[os.stat_result]:
                 info = os.stat(f"/proc/{pid}/fd/{fd}")
                 if info.st_nlink == 0 and info.st_dev == root:
                     yield info
-
-
-def _chmod(path: str, mode: int) -> None:
-    with suppress(OSError):
-        os.chmod(path, mode & 0o1777)
 
 
 def _free_bytes() -> int:

@@ -18,49 +18,67 @@ class Layout:
         self.workdir: str = settings["workdir"]
         self._mounts: list[str] = settings["mounts"]
         self._links: dict[str, str] = settings["links"]
-        self.uid, self.gid, self._name, self._home = _choose_user(settings["user"])
+        self.uid, self.gid, self._name, self.home = _choose_user(settings["user"])
         self.environment: dict[str, str] = {
             "LC_CTYPE": "C.UTF-8",  # `LANG` would have each program open twelve locale files rather than one.
             "PIP_BREAK_SYSTEM_PACKAGES": "1",  # There is no system here worth guarding from pip.
             "PYTHONUNBUFFERED": "1",  # Otherwise a program that is stopped loses what it printed.
             **os.environ,
-            "PATH": f"{self._home}/.local/bin:{os.environ.get('PATH', _DEFAULT_PATH)}",
-            "HOME": self._home,
+            "PATH": f"{self.home}/.local/bin:{os.environ.get('PATH', _DEFAULT_PATH)}",
+            "HOME": self.home,
             "USER": self._name,
             **settings["env"],
         }
         self.environment.pop("PWD", None)
+        self._furnished: dict[str, tuple[int, int]] = {}
+        self.not_ours = {"/proc", "/sys", "/dev", *self._mounts, *_lent_by_the_engine()}
+        os.chmod("/", 0o1777)
+        self.started = os.stat("/").st_ctime_ns  # by the file system's own clock
 
     def furnish(self) -> None:
         """Create whatever is missing, as far as that is allowed. It also mends a sandbox after `rm -rf /*`."""
         for path, target in self._links.items():
             with suppress(OSError):
                 os.symlink(target, path)
-        for folder in ("/", "/tmp", "/var/tmp"):
+        for folder in ("/tmp", "/var/tmp"):
             with suppress(OSError):
                 os.makedirs(folder, exist_ok=True)
-                os.chmod(folder, 0o1777)
-        for folder in (self.workdir, self._home, f"{self._home}/.local", f"{self._home}/.local/bin"):
+                if not self.is_mounted(folder):
+                    os.chmod(folder, 0o1777)
+        for folder in (self.workdir, self.home, f"{self.home}/.local", f"{self.home}/.local/bin"):
             self._provide_folder(folder)
         if not any(row[2] == str(self.uid) for row in _table("/etc/passwd")):
-            _append("/etc/passwd", f"{self._name}:x:{self.uid}:{self.gid}::{self._home}:/bin/sh")
+            self._append("/etc/passwd", f"{self._name}:x:{self.uid}:{self.gid}::{self.home}:/bin/sh")
         if not any(row[2] == str(self.gid) for row in _table("/etc/group")):
-            _append("/etc/group", f"{self._name}:x:{self.gid}:")
+            self._append("/etc/group", f"{self._name}:x:{self.gid}:")
         if "localhost" not in _read("/etc/hosts"):
-            _append("/etc/hosts", f"127.0.0.1 localhost {os.uname().nodename}\n::1 ip6-localhost")
+            self._append("/etc/hosts", f"127.0.0.1 localhost {os.uname().nodename}\n::1 ip6-localhost")
         for name in ("python", "pip"):
             versioned = which(f"{name}3", self.environment)
-            if versioned and not which(name, self.environment) and not self._is_mounted(self._home):
+            if versioned and not which(name, self.environment) and not self.is_mounted(self.home):
                 with suppress(OSError):
-                    os.symlink(versioned, f"{self._home}/.local/bin/{name}")
+                    os.symlink(versioned, f"{self.home}/.local/bin/{name}")
+
+    def is_as_furnished(self, path: str, info: os.stat_result) -> bool:
+        """Whether this is a file that every sandbox writes for itself, and that no command has touched."""
+        return self._furnished.get(path) == (info.st_ctime_ns, info.st_size)
+
+    def _append(self, path: str, line: str) -> None:
+        separator = "" if _read(path)[-1:] in ("", "\n") else "\n"
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "a", opener=_without_waiting) as file:
+                file.write(f"{separator}{line}\n")
+            info = os.stat(path)
+            self._furnished[path] = info.st_ctime_ns, info.st_size
 
     def _provide_folder(self, folder: str) -> None:
         with suppress(OSError):
-            if not self._is_mounted(folder):
+            if not self.is_mounted(folder):
                 os.makedirs(folder, exist_ok=True)
                 os.chown(folder, self.uid, self.gid)
 
-    def _is_mounted(self, path: str) -> bool:
+    def is_mounted(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{mount}/") for mount in self._mounts)
 
 
@@ -70,6 +88,12 @@ def which(name: str, environment: dict[str, str]) -> str | None:
         if os.access(path, os.X_OK) and os.path.isfile(path):
             return path
     return None
+
+
+def _lent_by_the_engine() -> list[str]:
+    """Mounts that are read-only, or single files such as `/etc/hosts`."""
+    rows = (line.split() for line in _read("/proc/self/mountinfo").splitlines())
+    return [row[4] for row in rows if "ro" in row[5].split(",") or os.path.isfile(row[4])]
 
 
 def _choose_user(wanted: str) -> tuple[int, int, str, str]:
@@ -98,14 +122,6 @@ def _read(path: str) -> str:
             return file.read(1 << 20)
     except OSError:
         return ""
-
-
-def _append(path: str, line: str) -> None:
-    separator = "" if _read(path)[-1:] in ("", "\n") else "\n"
-    with suppress(OSError):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "a", opener=_without_waiting) as file:
-            file.write(f"{separator}{line}\n")
 
 
 def _without_waiting(path: str, flags: int) -> int:

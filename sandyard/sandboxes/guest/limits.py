@@ -13,6 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .layout import Layout
     from .processes import Reaper
     from .reactor import Callback, Reactor
 
@@ -31,7 +32,7 @@ _KERNEL_COUNTERS = {
 class Limits:
     """Counts hits of each limit. A command compares the counts from before and after it."""
 
-    def __init__(self, reactor: Reactor, reaper: Reaper, settings: dict[str, Any]) -> None:
+    def __init__(self, reactor: Reactor, reaper: Reaper, layout: Layout, settings: dict[str, Any]) -> None:
         self.running: set[int] = set()  # the marks of commands that have not ended
         self._reactor, self._reaper = reactor, reaper
         self._memory: int = settings["limits"]["memory"]
@@ -46,7 +47,7 @@ class Limits:
         if "disk" in self._kept_here:
             from .disk import DiskWatch
 
-            self._disk = DiskWatch(reactor, settings["limits"]["disk"], settings["mounts"], self._stop_writers)
+            self._disk = DiskWatch(reactor, settings["limits"]["disk"], layout, self._stop_writers)
         if "memory" in self._kept_here:
             # Far enough above the limit for polling to come first and name it, yet a bound on a sudden burst.
             _lower_rlimit(resource.RLIMIT_DATA, self._memory + _RLIMIT_HEADROOM)

@@ -1,4 +1,4 @@
-"""Sets the sandbox up, locks the guest down, and serves calls until the host goes away."""
+"""Sets the sandbox up, locks the guest down, and serves calls until its owner goes away or its time is up."""
 
 from __future__ import annotations
 
@@ -6,25 +6,26 @@ import os
 import resource
 import signal
 import sys
-import threading
-from queue import SimpleQueue
+import time
 
-from . import frames, kernel
+from . import kernel
 from .commands import Command, Runner
 from .layout import Layout
 from .limits import Limits
 from .link import Link
-from .processes import Reaper
+from .processes import Reaper, end_sandbox
 from .reactor import Reactor
+from .workers import Workers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
-    from .files import Files
     from .link import Call
 
 _OPEN_FILES = 65536
+_CLOCK_CHECK_SECONDS = 10
 
 
 def main(settings: dict[str, Any]) -> None:
@@ -39,53 +40,63 @@ def main(settings: dict[str, Any]) -> None:
     kernel.give_up_privileges(layout.uid, layout.gid)
     guest = Guest(settings, layout)
     kernel.install_filter()
-    Link(guest.reactor, incoming, outgoing, guest.serve, on_close=lambda: os._exit(0))
+    Link(guest.reactor, incoming, outgoing, guest.serve, on_close=guest.on_owner_gone)
     guest.reactor.run_forever()
 
 
 class Guest:
-    """Commands are served on the main thread, and files by workers that start now: none can at the pids limit."""
+    """Serves commands, and whatever takes no time, on the main thread. Files are left to the workers."""
 
     def __init__(self, settings: dict[str, Any], layout: Layout) -> None:
         self.reactor = Reactor()
         self._mounts: list[str] = settings["mounts"]
         reaper = Reaper(self.reactor)
-        self._limits = Limits(self.reactor, reaper, settings)
+        self._limits = Limits(self.reactor, reaper, layout, settings)
         self._runner = Runner(self.reactor, reaper, self._limits, layout)
-        self._files: Files | None = None
-        self._file_calls: SimpleQueue[Call] = SimpleQueue()
-        for _ in range(frames.FILE_WORKERS):
-            threading.Thread(target=self._serve_files, daemon=True).start()
+        self._stays = False
+        self._prompt: dict[str, Callable[..., object]] = {
+            "ping": lambda: None,
+            "hello": lambda: {mount: _describe_mount(mount) for mount in self._mounts},
+            "has_processes": lambda: reaper.has_children,
+            "stay": self._stay,
+            "kill": self._runner.kill,
+            "resize": self._runner.resize,
+        }
+        self._workers = Workers(layout, self._mounts, self._limits)
         self._limits.seal()
+        if settings["ttl"] is not None:
+            self._expire_at(time.time() + settings["ttl"])
+        if settings["key"]:
+            from .doorway import Doorway
+
+            Doorway(self.reactor, settings["listen"], settings["key"], self._admit)
 
     def serve(self, call: Call) -> None:
         try:
             if call.operation == "run":
                 Command(self._runner, call, **call.arguments).start()
-            elif call.operation == "ping":
-                call.reply(None)
-            elif call.operation == "hello":
-                call.reply({mount: _describe_mount(mount) for mount in self._mounts})
+            elif call.operation in self._prompt:
+                call.reply(self._prompt[call.operation](**call.arguments))
             else:
-                self._files = self._files or self._open_files()
-                self._file_calls.put(call)
+                self._workers.take(call)
         except Exception as error:
             call.fail(error)
 
-    def _open_files(self) -> Files:
-        from .files import Files
-        from .tree import Tree
+    def on_owner_gone(self) -> None:
+        if not self._stays:
+            os._exit(0)
 
-        return Files(Tree("/", mounts=self._mounts), lambda place, size: place.is_mounted or self._limits.admit(size))
+    def _stay(self) -> None:
+        self._stays = True
 
-    def _serve_files(self) -> None:
-        while True:
-            call = self._file_calls.get()
-            try:
-                call.check()
-                call.reply(getattr(self._files, call.operation)(call, **call.arguments))
-            except Exception as error:
-                call.fail(error)
+    def _admit(self, incoming: int, outgoing: int) -> None:
+        Link(self.reactor, incoming, outgoing, self.serve, on_close=lambda: None)
+
+    def _expire_at(self, deadline: float) -> None:
+        """The wall clock is read again and again, since a timer stands still while the machine sleeps."""
+        if time.time() >= deadline:
+            end_sandbox("its ttl ended")
+        self.reactor.later(min(deadline - time.time(), _CLOCK_CHECK_SECONDS), lambda: self._expire_at(deadline))
 
 
 def _describe_mount(path: str) -> dict[str, Any]:

@@ -37,6 +37,13 @@ def census() -> Iterator[tuple[int, int, int]]:
             continue
 
 
+def end_sandbox(reason: str) -> None:
+    """Exit, which takes every process along. The host reads `reason`, if it is still there."""
+    with suppress(OSError):
+        os.write(2, reason.encode())
+    os._exit(0)
+
+
 def newest_pid() -> int:
     with open("/proc/loadavg", "rb") as load:
         return int(load.read().split()[-1])

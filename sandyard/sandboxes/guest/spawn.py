@@ -16,12 +16,15 @@ if TYPE_CHECKING:
 
 _LONGEST_ARGUMENT = 100_000  # Linux refuses an argument of 128 KiB.
 _SCRIPT_FD = 9
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+# Python ignores the first two, and `nohup` or a shell's `&` on the host may have had the others ignored.
+_RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGTSTP)
 
 
 def spawn(command: str | list[str], environment: dict[str, str], shell: str, stdio: tuple[int, int, int]) -> int:
     """Start `command` in the current folder and in a session of its own, and return its process id."""
     actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
+    if os.isatty(stdio[0]):  # Opening it anew is what makes it the session's own, so that Ctrl-C and resizing work.
+        actions[0] = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(stdio[0]), os.O_RDWR, 0)
     with ExitStack() as cleanup:
         if isinstance(command, str):
             script = os.fsencode(command)
@@ -39,7 +42,7 @@ def spawn(command: str | list[str], environment: dict[str, str], shell: str, std
         if program is None:
             raise OSError(errno.ENOENT, "command not found")
         pid = os.posix_spawn(
-            program, arguments, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+            program, arguments, environment, file_actions=actions, setsid=True, setsigdef=_RESET_SIGNALS
         )
     processes.offer_to_oom_killer(pid)
     return pid

@@ -7,12 +7,15 @@ Sandyard's background event loop, and must not block it.
 from __future__ import annotations
 
 import asyncio
+import builtins
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from sandyard.sandboxes import bootstrap
+from sandyard.sandboxes.errors import ProviderError
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.section import Section, explained
 
@@ -33,6 +36,10 @@ class Plan:
     owner: Owner
     config: Config
     mounts: Mapping[str, Mount]
+    expires: float | None = None
+    """When the guest will end it, in seconds since the epoch."""
+    is_named: bool = False
+    """Whether it must be able to outlive its stream and its owner, and to be attached to."""
 
     def guest_command(self, *python: str) -> list[str]:
         """The command to start, as PID 1 if possible, given how to start a Python of 3.8 or later."""
@@ -43,13 +50,28 @@ class Plan:
 class Listing:
     id: str
     owner: Owner | None
+    expires: float | None = None
+    """Given for a named sandbox, which needs no owner once it runs."""
+    is_running: bool = True
+
+    def is_garbage(self) -> bool:
+        if self.expires is not None and self.is_running:
+            return self.expires < time.time()
+        return bool(self.owner and self.owner.is_dead())
 
 
 class Instance(ABC):
     """One sandbox, with a stream to the standard input and output of its guest command."""
 
     guest_settings: Mapping[str, Any] = {}
-    """`user`: who a guest that starts as root becomes, as `user[:group]`. `enforce`: the limits that it must keep."""
+    """`user`: who a guest that starts as root becomes, as `user[:group]`. `enforce`: the limits that it must keep.
+    `listen`: for a named sandbox, the address or the descriptor of the Unix socket at which it admits other hosts."""
+
+    address: Mapping[str, Any] = {}
+    """Whatever `Provider.attach` needs besides the id, as JSON values. It is stored."""
+
+    base: str | None = None
+    """The `image` that would give exactly the same files again, for forks."""
 
     _stderr = b""
 
@@ -64,6 +86,10 @@ class Instance(ABC):
     @abstractmethod
     async def destroy(self) -> None:
         """Remove the sandbox and all its traces. It may be gone already."""
+
+    async def disconnect(self) -> None:
+        """Close the stream of a named sandbox, and leave it running."""
+        await self.destroy()
 
     def note_stderr(self, data: bytes) -> None:
         self._stderr = (self._stderr + data)[-_LAST_WORDS:]
@@ -121,8 +147,17 @@ class Provider(ABC):
     async def destroy(self, id: str) -> None:
         """Remove a sandbox from any process. It may be gone already."""
 
-    async def sweep(self) -> None:
-        """Remove what dead owners left, and nothing else."""
-        for listing in await self.list():
-            if listing.owner and listing.owner.is_dead():
-                await self.destroy(listing.id)
+    async def attach(self, id: str, address: Mapping[str, Any]) -> Instance:
+        """Open a stream to the socket at which the guest of a named sandbox listens."""
+        raise ProviderError(f"The {self.name} provider has no named sandboxes")
+
+    async def location(self) -> str:
+        """Which machine or account this is, so that a sandbox that is elsewhere is not taken for gone."""
+        return ""
+
+    async def sweep(self) -> builtins.list[str]:
+        """Remove what has expired and what dead owners left, and nothing else. Return their ids."""
+        garbage = [listing.id for listing in await self.list() if listing.is_garbage()]
+        for id in garbage:
+            await self.destroy(id)
+        return garbage

@@ -7,11 +7,13 @@ from typing import Any
 from docker.types import DeviceRequest
 
 from sandyard.sandboxes.config import Config, Mount
-from sandyard.sandboxes.providers.base import Enforcement, Plan
+from sandyard.sandboxes.owner import Owner
+from sandyard.sandboxes.providers.base import Enforcement, Listing, Plan
 from sandyard.sandboxes.providers.docker.engine import Engine
 
 ID_LABEL = "sandyard.id"
 OWNER_LABEL = "sandyard.owner"
+_EXPIRES_LABEL = "sandyard.expires"
 
 # The guest uses these to furnish the root and become its user, and drops them before it serves its first call.
 _BOOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETGID", "SETPCAP", "SETUID"]
@@ -73,8 +75,7 @@ def describe(engine: Engine, plan: Plan, options: Any, image_id: str, command: l
         "Hostname": "sandbox",
         "Healthcheck": {"Test": ["NONE"]},
         "NetworkDisabled": closed,
-        # A container that is to be kept has no owner, so that no sweep takes it.
-        "Labels": {ID_LABEL: plan.id, OWNER_LABEL: plan.owner.label if options.auto_remove else ""},
+        "Labels": _labels(plan, is_kept=not options.auto_remove),
         # The guest's input ends when its owner's connection does, however the owner dies.
         **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
         "HostConfig": host,
@@ -97,6 +98,21 @@ def user_for(engine: Engine, mounts: Mapping[str, Mount], image_user: str) -> st
         if not mount.read_only:
             return "0:0"
     return unprivileged
+
+
+def listing(entry: dict[str, Any]) -> Listing:
+    """Read a container, as the daemon lists it."""
+    labels = entry["Labels"]
+    expires = float(labels[_EXPIRES_LABEL]) if _EXPIRES_LABEL in labels else None
+    is_running = entry["State"] in ("running", "paused")
+    return Listing(labels[ID_LABEL], Owner.parse(labels.get(OWNER_LABEL, "")), expires, is_running)
+
+
+def _labels(plan: Plan, is_kept: bool) -> dict[str, str]:
+    if is_kept:  # With no owner and no expiry, no sweep takes it.
+        return {ID_LABEL: plan.id}
+    expiry = {_EXPIRES_LABEL: str(plan.expires)} if plan.is_named else {}
+    return {ID_LABEL: plan.id, OWNER_LABEL: plan.owner.label, **expiry}
 
 
 def _is_gvisor(engine: Engine, options: Any) -> bool:

@@ -1,7 +1,9 @@
 """Creates, lists and removes containers."""
 
 import asyncio
+import os
 import threading
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -11,9 +13,8 @@ from pydantic import PositiveInt, ValidationError, ValidatorFunctionWrapHandler,
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import ProviderError
 from sandyard.sandboxes.mounts import unseen_folder
-from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
-from sandyard.sandboxes.providers.docker import container, images, interpreter
+from sandyard.sandboxes.providers.docker import container, images, interpreter, relay
 from sandyard.sandboxes.providers.docker.attachment import Attachment, release
 from sandyard.sandboxes.providers.docker.engine import Engine, connect
 
@@ -59,15 +60,25 @@ class DockerProvider(Provider):
         _images_without_python.add(image["Id"])
         return instance
 
+    async def attach(self, id: str, address: Mapping[str, Any]) -> Instance:
+        instance = _DockerInstance(await portal.in_thread(connect), container.name_of(id))
+        try:
+            await instance.open(lambda: relay.start(connect(), id, address["python"]))
+        except BaseException:
+            await instance.disconnect()
+            raise
+        return instance
+
+    async def location(self) -> str:
+        scheme, _, place = (await portal.in_thread(connect)).endpoint.partition("://")
+        return os.path.realpath(place) if "unix" in scheme else place
+
     async def list(self) -> list[Listing]:
         def find() -> list[Listing]:
             engine = connect()
             with engine.translated("list containers"):
                 found = engine.api.containers(all=True, filters={"label": container.ID_LABEL})
-            labels = (entry["Labels"] for entry in found)
-            return [
-                Listing(each[container.ID_LABEL], Owner.parse(each.get(container.OWNER_LABEL, ""))) for each in labels
-            ]
+            return [container.listing(entry) for entry in found]
 
         return await portal.in_thread(find)
 
@@ -77,10 +88,12 @@ class DockerProvider(Provider):
     async def _start(
         self, engine: Engine, plan: Plan, image: dict[str, Any], user: str, python: interpreter.Interpreter | None
     ) -> Instance:
-        command = plan.guest_command(*(python.command if python else ["python3"]))
+        start_python = python.command if python else ["python3"]
+        command = plan.guest_command(*start_python)
         body = container.describe(engine, plan, self.options, image["Id"], command)
         instance = _DockerInstance(engine, container.name_of(plan.id))
-        instance.guest_settings = {"user": user}
+        instance.guest_settings = {"user": user, "listen": relay.address(plan.id)}
+        instance.address, instance.base = {"python": start_python}, image["Id"]
         try:
             await instance.start(plan, body, python)
         except BaseException:
@@ -106,7 +119,13 @@ class _DockerInstance(Instance):
         self._engine, self._name = engine, name
 
     async def start(self, plan: Plan, body: dict[str, Any], python: interpreter.Interpreter | None) -> None:
-        await portal.in_thread(lambda: self._create_and_start(plan, body, python))
+        await self.open(lambda: self._create_and_start(plan, body, python))
+
+    async def open(self, hijack: Callable[[], Any]) -> None:
+        def keep() -> None:  # in the thread, so that a cancellation cannot lose the socket
+            self._hijacked = hijack()
+
+        await portal.in_thread(keep)
         self._attachment = Attachment(self._hijacked, self.note_stderr)
 
     async def send(self, data: bytes) -> None:
@@ -117,14 +136,17 @@ class _DockerInstance(Instance):
         assert self._attachment
         return await self._attachment.receive()
 
-    async def destroy(self) -> None:
+    async def disconnect(self) -> None:
         if self._attachment:
             self._attachment.close()
         elif self._hijacked:
             release(self._hijacked)
+
+    async def destroy(self) -> None:
+        await self.disconnect()
         await portal.in_thread(self._stop if self.keep_when_stopped else lambda: _remove(self._engine, self._name))
 
-    def _create_and_start(self, plan: Plan, body: dict[str, Any], python: interpreter.Interpreter | None) -> None:
+    def _create_and_start(self, plan: Plan, body: dict[str, Any], python: interpreter.Interpreter | None) -> Any:
         api = self._engine.api
         with self._engine.translated("start a container"):
             try:
@@ -135,6 +157,7 @@ class _DockerInstance(Instance):
                 streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
                 self._hijacked = api.attach_socket(self._name, {**streams, "detachKeys": ""})
                 api.start(self._name)
+                return self._hijacked
             except APIError as error:
                 explanation = str(error.explanation)
                 for point, mount in plan.mounts.items():

@@ -53,7 +53,8 @@ def command(plan: Plan, cgroup_views: Mapping[str, str]) -> list[str]:
         return ["--size", str(size)] if bwrap.can_size else []
 
     words = [*launcher, bwrap.path, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"]
-    words += ["--die-with-parent", "--as-pid-1", "--uid", "1000", "--gid", "1000", "--hostname", "sandbox"]
+    words += [] if plan.is_named else ["--die-with-parent"]
+    words += ["--as-pid-1", "--uid", "1000", "--gid", "1000", "--hostname", "sandbox"]
     words += ["--disable-userns"] if bwrap.can_disable_userns else []
     words += ["--clearenv", "--setenv", "PATH", f"{python_home}/bin:{_SYSTEM_PATH}" if python_home else _SYSTEM_PATH]
     words += [*sized(root_size_in_memory(plan.config)), "--tmpfs", "/", *_system_folders(), "--proc", "/proc"]

@@ -1,23 +1,28 @@
 """Starts and ends bubblewrap processes."""
 
 import asyncio
+import builtins
 import os
 import re
 import signal
 import socket
 import subprocess
-from collections.abc import Iterator
-from contextlib import suppress
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import ProviderError
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
 from sandyard.sandboxes.providers.local import bubblewrap, cgroups
+from sandyard.sandboxes.providers.local.doorways import connect, listening, remove_dead_sockets, remove_socket
 from sandyard.sandboxes.sockets import SocketStream
 
-_TAG = "sandyard-guest"  # with the id and the owner, it ends the command line, so that any process can find a sandbox
+_TAG = "sandyard-guest"  # ends the command line, with the id, owner and expiry, for any process to find
 _EXIT_SECONDS = 2
 
 
@@ -48,18 +53,31 @@ class LocalProvider(Provider):
         enforcement = await self.enforcement()
         cgroup = cgroups.find().create(plan)
         try:
-            command = [*cgroup.launcher, *bubblewrap.command(plan, cgroup.views), _TAG, plan.id, plan.owner.label]
-            instance = _LocalInstance(command, cgroup)
+            with listening(plan.id) if plan.is_named else nullcontext() as doorway:
+                tags = [_TAG, plan.id, plan.owner.label, str(plan.expires if plan.is_named else "-")]
+                command = [*cgroup.launcher, *bubblewrap.command(plan, cgroup.views), *tags]
+                instance = _LocalInstance(plan, command, cgroup, doorway)
         except OSError as error:
             await cgroup.remove()
             raise ProviderError(f"Cannot start bubblewrap: {error}") from error
         enforce = [name for name, how in enforcement.items() if how == "watched"]
         if enforcement["pids"] == "hard" and "pids" not in cgroups.find().controllers:
             enforce.append("pids")
-        instance.guest_settings = {"enforce": enforce, "links": bubblewrap.root_links(), "in_memory": ["/", "/dev/shm"]}
+        instance.guest_settings = {
+            "enforce": enforce,
+            "links": bubblewrap.root_links(),
+            "in_memory": ["/", "/dev/shm"],
+            "listen": doorway,
+        }
         if not await instance.wait_until_ready():
             raise bubblewrap.explain_failure(instance.last_words())
         return instance
+
+    async def attach(self, id: str, address: Mapping[str, Any]) -> Instance:
+        try:
+            return _Connection(connect(id))
+        except OSError as error:
+            raise ProviderError(f"Cannot connect to sandbox {id}: {error.strerror}") from error
 
     async def list(self) -> list[Listing]:
         return [listing for _, listing in _running()]
@@ -67,16 +85,41 @@ class LocalProvider(Provider):
     async def destroy(self, id: str) -> None:
         for pid, listing in _running():
             if listing.id == id:
-                _kill_with_children(pid)
+                await _kill(pid)
+        remove_socket(id)
+        self._sweep_cgroups()
 
-    async def sweep(self) -> None:
-        await super().sweep()
-        cgroups.find().sweep()
+    async def sweep(self) -> builtins.list[str]:
+        removed = await super().sweep()
+        remove_dead_sockets()
+        self._sweep_cgroups()
+        return removed
+
+    def _sweep_cgroups(self) -> None:
+        if sys.platform == "linux":
+            cgroups.find().sweep()
 
 
-class _LocalInstance(Instance):
-    def __init__(self, command: list[str], cgroup: cgroups.Cgroup) -> None:
-        self._cgroup = cgroup
+class _Connection(Instance):
+    def __init__(self, channel: socket.socket) -> None:
+        self._stream = SocketStream(channel)
+
+    async def send(self, data: bytes) -> None:
+        await self._stream.send(data)
+
+    async def receive(self) -> bytes:
+        return await self._stream.receive()
+
+    async def disconnect(self) -> None:
+        self._stream.close()
+
+    async def destroy(self) -> None:
+        await self.disconnect()
+
+
+class _LocalInstance(_Connection):
+    def __init__(self, plan: Plan, command: list[str], cgroup: cgroups.Cgroup, doorway: int | None) -> None:
+        self._plan, self._cgroup = plan, cgroup
         (channel, guest_channel), (errors, guest_errors) = socket.socketpair(), socket.socketpair()
         with guest_channel, guest_errors:
             # In a session of its own, a Ctrl-C at the terminal reaches the owner alone.
@@ -85,52 +128,53 @@ class _LocalInstance(Instance):
                 stdin=guest_channel.fileno(),
                 stdout=guest_channel.fileno(),
                 stderr=guest_errors.fileno(),
+                pass_fds=[] if doorway is None else [doorway],
                 env=cgroup.environment,
                 cwd="/",
                 start_new_session=True,
             )
-        self._stream = SocketStream(channel)
-        self._exited = portal.in_background(self._collect(SocketStream(errors)))
-
-    async def send(self, data: bytes) -> None:
-        await self._stream.send(data)
-
-    async def receive(self) -> bytes:
-        return await self._stream.receive()
+        super().__init__(channel)
+        self._gone = portal.in_background(self._clear_up_after(SocketStream(errors)))
 
     async def destroy(self) -> None:
-        self._stream.close()
+        await self.disconnect()
         # A guest leaves at the end of its stream. Bubblewrap follows only when every process inside is gone.
-        await asyncio.wait([self._exited], timeout=_EXIT_SECONDS)
-        if not self._exited.done():
-            _kill_with_children(self._process.pid)
-        await portal.in_thread(self._process.wait)
-        await self._cgroup.remove()
+        await asyncio.wait([self._gone], timeout=_EXIT_SECONDS)
+        if self._process.poll() is None:
+            await _kill(self._process.pid)
+        await asyncio.shield(self._gone)
 
-    async def _collect(self, errors: SocketStream) -> None:
+    async def _clear_up_after(self, errors: SocketStream) -> None:
         while data := await errors.receive():
             self.note_stderr(data)
         errors.close()
+        await portal.in_thread(self._process.wait)
+        if self._plan.is_named:
+            remove_socket(self._plan.id)
+        await self._cgroup.remove()
 
 
 def _running() -> Iterator[tuple[int, Listing]]:
     """The outer bubblewrap of each sandbox. Code inside can copy its command line, but not its pid namespace."""
-    ours = os.readlink("/proc/self/ns/pid")
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError):
-            words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]
-            if words[-3:-2] == [_TAG] and os.readlink(f"/proc/{pid}/ns/pid") == ours:
-                yield int(pid), Listing(words[-2], Owner.parse(words[-1]))
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, ValueError):
+            tag, id, owner, expires = os.fsdecode((process / "cmdline").read_bytes()).split("\0")[-5:-1]
+            if tag == _TAG and os.readlink(process / "ns/pid") == os.readlink("/proc/self/ns/pid"):
+                yield int(process.name), Listing(id, Owner.parse(owner), None if expires == "-" else float(expires))
 
 
-def _kill_with_children(pid: int) -> None:
-    """The child is the guest, whose death ends every process in the sandbox."""
-    children = []
+async def _kill(bwrap: int) -> None:
+    """Kill its child, the guest. Every process in the sandbox goes with that, and bubblewrap itself last."""
     with suppress(OSError):
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    for victim in (*map(int, children), pid):
-        with suppress(ProcessLookupError):
-            os.kill(victim, signal.SIGKILL)
+        for child in Path(f"/proc/{bwrap}/task/{bwrap}/children").read_text().split():
+            os.kill(int(child), signal.SIGKILL)
+    deadline = time.monotonic() + _EXIT_SECONDS
+    with suppress(OSError):
+        while Path(f"/proc/{bwrap}/cmdline").read_bytes():
+            if time.monotonic() > deadline:
+                os.killpg(bwrap, signal.SIGKILL)
+                return
+            await asyncio.sleep(0.002)
 
 
 def _counts_processes_per_namespace() -> bool:

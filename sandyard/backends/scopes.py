@@ -1,0 +1,143 @@
+"""Which sandbox a call goes to: one that all callers share, or that of the LangGraph thread that is running."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import Protocol
+
+from langgraph.config import get_config
+
+from sandyard.backends.services import HostFiles
+from sandyard.sandboxes import mounts
+from sandyard.sandboxes.audit import Trail
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import SandboxLostError, SandyardError
+from sandyard.sandboxes.guest.tree import Tree
+from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.threads import ThreadSandbox
+
+_IDLE_CONNECTION_SECONDS = 300
+
+
+class Tenant(Protocol):
+    """A sandbox, which may be yet to start, and the host's side of its mounts."""
+
+    @property
+    def trail(self) -> Trail: ...
+    @property
+    def mounts(self) -> Mapping[str, HostFiles]: ...
+
+    def using(self) -> AbstractAsyncContextManager[Sandbox]: ...
+
+    async def take_notice(self) -> str | None:
+        """What the model has yet to be told about its sandbox."""
+
+
+class Scope(Protocol):
+    @property
+    def id(self) -> str: ...
+    @property
+    def config(self) -> Config: ...
+
+    def tenant(self, thread_id: object = None) -> Tenant:
+        """Call this on the background loop, which carries the caller's context."""
+
+    async def aclose(self) -> None: ...
+
+
+class SharedScope:
+    """It is its own only tenant."""
+
+    def __init__(self, box: Sandbox, mounts: Mapping[str, HostFiles]) -> None:
+        self._box, self.mounts = box, mounts
+        self.id, self.config, self.trail = box.id, box.config, box._session.trail
+
+    def tenant(self, thread_id: object = None) -> Tenant:
+        return self
+
+    def using(self) -> AbstractAsyncContextManager[Sandbox]:
+        return nullcontext(self._box)
+
+    async def take_notice(self) -> None:
+        return None
+
+    async def aclose(self) -> None:
+        await self._box.aclose()
+
+
+class ThreadScope:
+    def __init__(self, config: Config) -> None:
+        self.id, self.config = f"threads-{secrets.token_hex(8)}", config
+        self._threads: dict[str, _Thread] = {}
+        self._is_closed = False
+
+    def tenant(self, thread_id: object = None) -> Tenant:
+        if self._is_closed:
+            raise SandyardError("The backend is closed")
+        key = _running_thread() if thread_id is None else str(thread_id)
+        if key not in self._threads:
+            # Dropping a thread closes its connection. Its sandbox stays, and is found again when it is next needed.
+            self._threads = {other: thread for other, thread in self._threads.items() if not thread.is_idle()}
+            self._threads[key] = _Thread(ThreadSandbox(key, self.config))
+        self._threads[key].last_used = time.monotonic()
+        return self._threads[key]
+
+    async def aclose(self) -> None:
+        self._is_closed = True
+        threads, self._threads = self._threads.values(), {}
+        await asyncio.gather(*(thread.disconnect() for thread in threads))
+
+
+class _Thread:
+    def __init__(self, sandbox: ThreadSandbox) -> None:
+        self.trail = Trail(None, sandbox.name, sandbox.config.provider, sandbox.config.env.values())
+        self.mounts = open_mounts(sandbox.config)
+        self.last_used = time.monotonic()
+        self.take_notice = sandbox.take_notice
+        self._sandbox = sandbox
+        self._box: Sandbox | None = None
+
+    @asynccontextmanager
+    async def using(self) -> AsyncIterator[Sandbox]:
+        box = await self._connect()
+        try:
+            yield box
+        except SandboxLostError:
+            await self._connect()
+            notice = await self.take_notice() or "The sandbox and its files are still there."
+            raise SandyardError(f"The call was cut off, perhaps half done, and was not repeated. {notice}") from None
+
+    async def _connect(self) -> Sandbox:
+        session = await self._sandbox.session()
+        if self._box is None or self._box._session is not session:
+            self._box, self.trail = Sandbox(session), session.trail
+        return self._box
+
+    def is_idle(self) -> bool:
+        unused_for = time.monotonic() - self.last_used
+        return min(unused_for, self._box._session.idle_seconds if self._box else unused_for) > _IDLE_CONNECTION_SECONDS
+
+    async def disconnect(self) -> None:
+        if self._box:
+            await self._box.aclose()
+
+
+def open_mounts(config: Config) -> dict[str, HostFiles]:
+    """Check the mounts and hold their folders open, so that no later change of a path can swap them."""
+    real = mounts.prepare(config)
+    return {point: HostFiles(Tree(str(mount.source), point, real, mount.read_only)) for point, mount in real.items()}
+
+
+def _running_thread() -> str:
+    try:
+        thread_id = get_config().get("configurable", {}).get("thread_id")
+    except RuntimeError:  # No graph is running.
+        thread_id = None
+    if thread_id is None or thread_id == "":
+        raise SandyardError(
+            "This backend has a sandbox for each thread, but the run has no thread. Tell the user to pass "
+            'config={"configurable": {"thread_id": ...}}'
+        )
+    return str(thread_id)

@@ -1,0 +1,19 @@
+"""Pseudo-terminals."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+import termios
+
+
+def open_terminal(size: list[int]) -> tuple[int, int]:
+    """Return our end and the command's."""
+    ours, theirs = os.openpty()
+    resize(ours, size)
+    return ours, theirs
+
+
+def resize(terminal: int, size: list[int]) -> None:
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", *size, 0, 0))

@@ -1,0 +1,183 @@
+"""`SandboxManager`, for programs that need many sandboxes."""
+
+import asyncio
+import math
+import signal
+import threading
+from collections.abc import AsyncIterator, Hashable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Self
+
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.closing import Closing
+from sandyard.sandboxes.commands import checked_duration, prime
+from sandyard.sandboxes.config import Config, resolve_config
+from sandyard.sandboxes.errors import ConfigError, WaitTimeoutError
+from sandyard.sandboxes.launch import closed_on_failure, launch, retried
+from sandyard.sandboxes.pool import Pool
+from sandyard.sandboxes.portal import blocking, on_loop
+from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.session import Session
+
+Timeout = float | str | None
+
+_HEALTH_CHECK_SECONDS = 10.0
+
+
+class SandboxManager(Closing):
+    """Starts sandboxes from one configuration, and destroys them all when it is closed.
+
+    At most `max_sandboxes` exist at once, the `warm` ones included; further callers wait in order. No sandbox is handed
+    out twice. One from `get` is destroyed after `idle_timeout` with no call under way. In a `with` block on the main
+    thread, an otherwise unhandled SIGTERM raises `SystemExit`, so that the block cleans up.
+    """
+
+    def __init__(
+        self,
+        config: Config | None = None,
+        max_sandboxes: int | None = None,
+        idle_timeout: Timeout = None,
+        warm: int = 0,
+        **fields: Any,
+    ) -> None:
+        cap = math.inf if max_sandboxes is None else _checked_count("max_sandboxes", max_sandboxes, 1, math.inf)
+        self._warm = _checked_count("warm", warm, 0, cap)
+        self._idle_timeout = math.inf if idle_timeout is None else checked_duration("idle_timeout", idle_timeout)
+        self._config = resolve_config(config, fields)
+        self._pool = Pool(self._start, cap, warm)
+        self._keyed: dict[Hashable, Sandbox] = {}
+        self._arriving: dict[Hashable, asyncio.Event] = {}
+        self._upkeep: asyncio.Task[None] | None = None
+        self._handles_sigterm = False
+        portal.loop().call_soon_threadsafe(self._begin)
+
+    @contextmanager
+    def lease(self, timeout: Timeout = None) -> Iterator[Sandbox]:
+        """A fresh sandbox for one `with` block. Raises `TimeoutError` if none is to be had within `timeout`."""
+        with portal.run(self._take(_seconds(timeout)), undo=Sandbox.aclose) as box:
+            yield box
+
+    @asynccontextmanager
+    async def alease(self, timeout: Timeout = None) -> AsyncIterator[Sandbox]:
+        async with await portal.arun(self._take(_seconds(timeout)), undo=Sandbox.aclose) as box:
+            yield box
+
+    @on_loop
+    async def aget(self, key: Hashable, timeout: Timeout = None) -> Sandbox:
+        """The one sandbox of `key`. If that has expired or been lost, a fresh one, with another `id`."""
+        async with _waiting_at_most(_seconds(timeout)):
+            while True:
+                if arriving := self._arriving.get(key):
+                    await arriving.wait()
+                elif box := self._keyed.get(key):
+                    box._session.touch()
+                    if await box._session.is_healthy():
+                        return box
+                    self._forget(key, box)
+                else:
+                    self._arriving[key] = asyncio.Event()
+                    try:
+                        self._keyed[key] = box = Sandbox(await self._pool.take())
+                        return box
+                    finally:
+                        self._arriving.pop(key).set()
+
+    @on_loop
+    async def arelease(self, key: Hashable) -> None:
+        """Destroy the sandbox of `key`, if it has one."""
+        if box := self._keyed.pop(key, None):
+            await box.aclose()
+
+    async def aclose(self) -> None:
+        """Destroy every sandbox, in use or not. Callers who are waiting get a `SandyardError`."""
+        try:
+            await portal.arun(self._shut_down())
+        finally:
+            self._restore_sigterm()
+
+    def close(self) -> None:
+        try:
+            portal.run(self._shut_down())
+        finally:
+            self._restore_sigterm()
+
+    get = blocking(aget)
+    release = blocking(arelease)
+
+    def __enter__(self) -> Self:
+        if _on_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, _exit_on_signal)
+            self._handles_sigterm = True
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    def _restore_sigterm(self) -> None:
+        if self._handles_sigterm and _on_main_thread() and signal.getsignal(signal.SIGTERM) is _exit_on_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            self._handles_sigterm = False
+
+    def _begin(self) -> None:
+        self._pool.fill()
+        self._upkeep = portal.in_background(self._keep_up())
+
+    async def _start(self) -> Session:
+        session = await retried(lambda: launch(self._config))
+        if self._warm:
+            async with closed_on_failure(session):
+                await prime(session)
+        return session
+
+    async def _take(self, timeout: float | None) -> Sandbox:
+        async with _waiting_at_most(timeout):
+            return Sandbox(await self._pool.take())
+
+    async def _keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(min(_HEALTH_CHECK_SECONDS, self._idle_timeout / 4))
+            for key, box in list(self._keyed.items()):
+                if box._session.idle_seconds >= self._idle_timeout or not box._session.channel.is_open:
+                    self._forget(key, box)
+                    box._session.channel.end(f"it was idle for {self._idle_timeout:g} s")
+            await self._pool.check_health()
+
+    def _forget(self, key: Hashable, box: Sandbox) -> None:
+        if self._keyed.get(key) is box:
+            del self._keyed[key]
+
+    async def _shut_down(self) -> None:
+        if self._upkeep:
+            self._upkeep.cancel()
+        await asyncio.shield(portal.in_background(self._pool.close()))
+        self._keyed.clear()
+
+
+@asynccontextmanager
+async def _waiting_at_most(seconds: float | None) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise WaitTimeoutError(
+            f"No sandbox was to be had in {seconds:g} s. Wait longer, or raise max_sandboxes"
+        ) from None
+
+
+def _seconds(timeout: Timeout) -> float | None:
+    return None if timeout is None else checked_duration("timeout", timeout)
+
+
+def _checked_count(name: str, count: int, least: int, most: float) -> int:
+    if not isinstance(count, int) or not least <= count <= most:
+        ceiling = "" if most == math.inf else f", and at most max_sandboxes ({most})"
+        raise ConfigError(f"{name}: must be a whole number, at least {least}{ceiling}, not {count!r}")
+    return count
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _exit_on_signal(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)

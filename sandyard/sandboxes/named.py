@@ -1,0 +1,187 @@
+"""Named sandboxes, which outlive the process that started them. A record in the state folder leads to each."""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from sandyard.sandboxes import bootstrap, portal, state
+from sandyard.sandboxes.audit import Trail
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError
+from sandyard.sandboxes.launch import closed_on_failure, launch
+from sandyard.sandboxes.providers.base import Instance, Provider
+from sandyard.sandboxes.providers.registry import load_provider
+from sandyard.sandboxes.session import Session
+from sandyard.sandboxes.snapshots import Snapshot
+
+DEFAULT_TTL = 86400.0
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_ATTACH_SECONDS = 30
+_KEPT_SETTINGS = {"image", "limits", "mounts", "network", "workdir", "ttl"}  # and so not `env`
+
+
+class Record(state.Stored):
+    """`sandboxes/NAME.json`."""
+
+    name: str
+    id: str
+    provider: str
+    location: str
+    address: dict[str, Any]
+    base: str | None
+    key: str
+    created: float
+    expires: float
+    enforcement: dict[str, Literal["hard", "watched", "none"]]
+    settings: dict[str, Any]
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires <= time.time()
+
+    def config(self) -> Config:
+        return Config(provider=self.provider, **self.settings)
+
+
+def records() -> Iterator[Record]:
+    return (record for _, record in Record.load_all(state.folder("sandboxes")))
+
+
+async def create(name: str, config: Config, snapshot: Snapshot | None = None) -> Session:
+    async with state.locked("name", name):
+        if (record := Record.load(_path(name))) and await _is_alive(record):
+            raise ConfigError(f"name: a sandbox named {name!r} exists. Attach to it, remove it, or choose another name")
+        return await _create(name, config, snapshot)
+
+
+async def attach(name: str) -> Session:
+    """Raises `SandboxLostError` only if it is certainly gone, and `ProviderError` if it cannot be reached just now."""
+    async with state.locked("name", name):  # which waits for a start that is under way
+        record = Record.load(_path(name))
+    return await _attach(name, record)
+
+
+async def attach_or_create(name: str, config: Config) -> Session:
+    """However many processes ask at once, one sandbox is made. A passing error never replaces one that exists."""
+    async with state.locked("name", name):
+        with suppress(SandboxLostError):
+            return await _attach(name, Record.load(_path(name)))
+        return await _create(name, config, None)
+
+
+async def destroy(name: str, id: str | None = None) -> bool:
+    """Return whether there was one. With `id`, a later sandbox of the same name is left alone."""
+    async with state.locked("name", name):
+        record = Record.load(_path(name))
+        if record is None or id not in (None, record.id):
+            return False
+        await _remove(record, "it was destroyed")
+        return True
+
+
+async def remove_if_ended(name: str) -> bool:
+    async with state.locked("name", name):
+        record = Record.load(_path(name))
+        if record is None or await _is_alive(record):
+            return False
+        await _remove(record)
+        return True
+
+
+async def _create(name: str, config: Config, snapshot: Snapshot | None) -> Session:
+    if ended := Record.load(_path(name)):
+        await _remove(ended)
+    key = secrets.token_hex(16)
+    session = await launch(config.merge(ttl=config.ttl or DEFAULT_TTL), snapshot, name, key)
+    async with closed_on_failure(session):
+        settings = session.config.model_dump(mode="json", include=_KEPT_SETTINGS)
+        settings["providers"] = {session.provider: config.providers.get(session.provider, {})}
+        record = Record(
+            name=name,
+            id=session.id,
+            provider=session.provider,
+            location=await load_provider(session.provider, config).location(),
+            address=dict(session.instance.address),
+            base=session.instance.base,
+            key=key,
+            created=time.time(),
+            expires=session.expires or 0,
+            enforcement=dict(session.enforcement),
+            settings=settings,
+        )
+        await portal.in_thread(lambda: record.save(_path(name)))
+        # Until this call it ends with its owner, so no sandbox lives on without a record.
+        await session.tell("stay")
+    session.is_shared = True
+    return session
+
+
+async def _attach(name: str, record: Record | None) -> Session:
+    if record is None:
+        raise SandboxLostError(f"There is no sandbox named {name!r}. `sandyard ls` shows those that exist")
+    if record.has_expired:
+        raise SandboxLostError(f"Sandbox {name} is gone: its ttl ended")
+    try:
+        instance = await (await _provider(record)).attach(record.id, record.address)
+        await _present_key(instance, record)
+    except ProviderError:
+        if await _is_alive(record):
+            raise
+        raise SandboxLostError(f"Sandbox {name} is gone: it was removed, or its machine was restarted") from None
+    instance.base = record.base
+    session = Session(record.id, record.provider, record.config(), record.enforcement, instance, name, record.expires)
+    session.is_shared = True
+    return session
+
+
+async def _present_key(instance: Instance, record: Record) -> None:
+    answer = b""
+    try:
+        with suppress(OSError):  # which a timeout is too
+            async with asyncio.timeout(_ATTACH_SECONDS):
+                await instance.send(record.key.encode())
+                answer = await instance.receive()
+    finally:
+        if answer != bootstrap.READY:
+            await instance.disconnect()
+    if answer != bootstrap.READY:
+        why = instance.last_words() or "it does not answer"
+        raise ProviderError(
+            f"Cannot attach to sandbox {record.name}: {why}. Try again, or remove it with `sandyard rm`"
+        )
+
+
+async def _is_alive(record: Record) -> bool:
+    if record.has_expired:
+        return False
+    return any(listing.id == record.id and listing.is_running for listing in await (await _provider(record)).list())
+
+
+async def _remove(record: Record, reason: str = "it was found gone") -> None:
+    provider = load_provider(record.provider, record.config())
+    if not record.has_expired or await provider.location() == record.location:  # Elsewhere, it has ended by itself.
+        await (await _provider(record)).destroy(record.id)
+    _path(record.name).unlink(missing_ok=True)
+    Trail(record.id, record.name, record.provider).record(
+        "end", reason="its ttl ended" if record.has_expired else reason
+    )
+
+
+async def _provider(record: Record) -> Provider:
+    provider = load_provider(record.provider, record.config())
+    if (location := await provider.location()) != record.location:
+        raise ProviderError(
+            f"Sandbox {record.name} is at {record.location}, but {record.provider} now means {location}"
+        )
+    return provider
+
+
+def _path(name: str) -> Path:
+    if not _NAME.fullmatch(name):
+        raise ConfigError(f"name: {name!r:.80} must be 1 to 63 letters, digits, '_', '.' and '-', the first not a sign")
+    return state.folder("sandboxes") / f"{name}.json"

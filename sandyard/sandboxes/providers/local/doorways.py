@@ -1,0 +1,63 @@
+"""The Unix sockets, in the state folder, at which the guests of named sandboxes listen."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sandyard.sandboxes import paths, state
+
+_FOLDER = "sockets"
+_SETTLED_SECONDS = 5  # A socket also refuses callers in the moment before it listens.
+
+
+@contextmanager
+def listening(id: str) -> Iterator[int]:
+    """Yield the descriptor of a new socket, for a guest to inherit. The guest never sees the folder."""
+    with socket.socket(socket.AF_UNIX) as listener, _address(id) as address:
+        listener.bind(address)
+        listener.listen()
+        yield listener.fileno()
+
+
+def connect(id: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.setblocking(False)
+    try:
+        with _address(id) as address:
+            connection.connect(address)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def remove_socket(id: str) -> None:
+    with suppress(OSError):
+        _folder().joinpath(id).unlink()
+
+
+def remove_dead_sockets() -> None:
+    for path in _folder().glob("*"):
+        with suppress(OSError):
+            try:
+                connect(path.name).close()
+            except ConnectionRefusedError:
+                if path.stat().st_mtime < time.time() - _SETTLED_SECONDS:
+                    path.unlink()
+
+
+def _folder() -> Path:
+    return paths.state_folder() / _FOLDER
+
+
+@contextmanager
+def _address(id: str) -> Iterator[str]:
+    """A socket's address holds only 107 bytes, so the folder is named by a descriptor."""
+    folder = os.open(state.folder(_FOLDER), os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{folder}/{id}"
+    finally:
+        os.close(folder)

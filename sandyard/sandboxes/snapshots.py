@@ -1,0 +1,152 @@
+"""Snapshots: the files that a sandbox has changed outside its mounts, as an archive in the state folder.
+
+The guest writes and reads the archive, with no more rights than any command, so this works on every provider. The host
+stores it and never unpacks it.
+"""
+
+from __future__ import annotations
+
+import builtins
+import errno
+import functools
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from sandyard.sandboxes import portal, state
+from sandyard.sandboxes.channel import NOTHING
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import ConfigError, ProviderError
+from sandyard.sandboxes.guest.frames import MAX_CHUNK
+from sandyard.sandboxes.pumps import ReadAhead, WriteBehind
+from sandyard.sandboxes.session import Session
+
+_ID = re.compile(r"[a-z0-9-]{1,64}")
+_HEADERS = 1 << 29  # allowed on top of twice the disk limit, for the archive's own headers
+
+
+class _Description(state.Stored):
+    """`snapshots/ID.json`, beside `ID.tar`. It is written last, so a snapshot that has one is whole."""
+
+    provider: str
+    image: str | None
+    created: float
+    size: int
+    expires: float | None  # Only a cached setup has one.
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A sandbox's files outside its mounts, and none of its processes. `Sandbox.start(snapshot=...)` forks it."""
+
+    id: str
+    provider: str
+    image: str | None
+    created: datetime
+    size: int
+
+    @classmethod
+    def list(cls) -> builtins.list[Snapshot]:
+        """The snapshots that this user has taken, from any process, oldest first."""
+        found = (_snapshot(id, description) for id, description in _stored() if description.expires is None)
+        return sorted(found, key=lambda snapshot: snapshot.created)
+
+    @classmethod
+    async def alist(cls) -> builtins.list[Snapshot]:
+        return await portal.arun(portal.in_thread(cls.list))
+
+    def delete(self) -> None:
+        """Forks that have started are not affected. Calling it again does nothing."""
+        for suffix in (".json", ".tar"):
+            _path(self.id, suffix).unlink(missing_ok=True)
+
+    async def adelete(self) -> None:
+        await portal.arun(portal.in_thread(self.delete))
+
+
+def find(id: str) -> Snapshot | None:
+    description = _Description.load(_path(id, ".json")) if _ID.fullmatch(id) else None
+    return _snapshot(id, description) if description and not _has_expired(description) else None
+
+
+def require(snapshot: Snapshot | str) -> Snapshot:
+    id = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
+    if found := find(id):
+        return found
+    raise ConfigError(f"snapshot: there is no snapshot {id!r}. Snapshot.list() gives those that exist")
+
+
+def config_for(snapshot: Snapshot, config: Config) -> Config:
+    """A snapshot holds only changes, so a fork runs on the very image that it was taken on."""
+    if config.provider not in ("auto", snapshot.provider):
+        raise ConfigError(f"snapshot: {snapshot.id} can only start on {snapshot.provider}, where it was taken")
+    return config.merge(provider=snapshot.provider, image=snapshot.image)
+
+
+async def take(session: Session, id: str | None = None, expires: float | None = None) -> Snapshot:
+    id = id or secrets.token_hex(8)
+    max_size = 2 * session.config.limits.disk + _HEADERS
+    is_whole = False
+
+    def store(chunks: Iterator[bytes]) -> None:
+        with state.replacing(_path(id, ".tar")) as file:
+            for chunk in chunks:
+                if file.tell() > max_size:
+                    raise OSError(errno.EFBIG, f"The snapshot is larger than its limit of {max_size} bytes")
+                file.write(chunk)
+            if not is_whole:
+                raise OSError(errno.EIO, "The snapshot was cut short")
+
+    async with WriteBehind(store) as writing:
+        await session.file_call("save", {"max_size": max_size}, NOTHING, on_data=writing.add)
+        is_whole = True
+    size = _path(id, ".tar").stat().st_size
+    description = _Description(
+        provider=session.provider, image=session.instance.base, created=time.time(), size=size, expires=expires
+    )
+    await portal.in_thread(lambda: description.save(_path(id, ".json")))
+    session.trail.record("snapshot", snapshot=id, size=size)
+    return _snapshot(id, description)
+
+
+async def restore(session: Session, snapshot: Snapshot) -> None:
+    try:
+        with _path(snapshot.id, ".tar").open("rb") as file:
+            reading = ReadAhead(iter(functools.partial(file.read, MAX_CHUNK), b""))
+            try:
+                await session.file_call("restore", {}, NOTHING, send=reading.chunks())
+            finally:
+                await reading.stop()
+    except OSError as error:
+        advice = "Start it with the limits and the mounts of the sandbox that it was taken from"
+        raise ProviderError(f"Snapshot {snapshot.id} cannot be restored: {error.strerror}. {advice}") from error
+
+
+def remove_expired() -> list[str]:
+    expired = [_snapshot(id, description) for id, description in _stored() if _has_expired(description)]
+    for snapshot in expired:
+        snapshot.delete()
+    return [snapshot.id for snapshot in expired]
+
+
+def _stored() -> Iterator[tuple[str, _Description]]:
+    return _Description.load_all(state.folder("snapshots"))
+
+
+def _snapshot(id: str, description: _Description) -> Snapshot:
+    created = datetime.fromtimestamp(description.created, UTC)
+    return Snapshot(id, description.provider, description.image, created, description.size)
+
+
+def _has_expired(description: _Description) -> bool:
+    return description.expires is not None and description.expires < time.time()
+
+
+def _path(id: str, suffix: str) -> Path:
+    if not _ID.fullmatch(id):
+        raise ConfigError(f"snapshot: {id!r} is not the id of a snapshot")
+    return state.folder("snapshots") / f"{id}{suffix}"
