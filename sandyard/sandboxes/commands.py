@@ -108,8 +108,10 @@ async def execute(
 
 
 async def prime(session: Session) -> None:
-    """Load the shell, so that the first command of a warm sandbox is as quick as the second."""
-    await session.channel.call("run", {"command": "", "timeout": 10, "keep": 1}, _EXIT, patience=11, on_data=_ignore)
+    """Make the first command of a warm sandbox as quick as any later one."""
+    nothing = {"command": "", "timeout": 10, "keep": 1}
+    for _ in range(2):  # From its second command on, the guest keeps a shell waiting.
+        await session.channel.call("run", nothing, _EXIT, patience=11, on_data=_ignore)
 
 
 async def _ignore(stream: int, data: bytes) -> None:

@@ -53,6 +53,15 @@ class HostileCases(Cases):
         eventually(lambda: not is_running(box, victim))
         assert output_of(box, "echo answering") == "answering"
 
+    @pytest.mark.parametrize("upset", ["kill -9 -1", "kill -STOP -1", "cd /; rm -rf /workspace; mkdir /workspace"])
+    def test_c10_next_command_runs_once_whatever_befell_the_idle_shells(self, start: Start, upset: str) -> None:
+        box = require_isolation(start())
+        for turn in range(10):
+            box.run(upset, timeout=PATIENCE)
+            assert output_of(box, "echo ran >> /tmp/runs; touch here; cat /workspace/here; wc -l < /tmp/runs") == str(
+                turn + 1
+            )
+
     def test_c10_sandbox_outlives_deleting_every_file(self, start: Start) -> None:
         box = require_isolation(start())
         box.write_text("/workspace/doomed.txt", "doomed")

@@ -8,18 +8,22 @@ import os
 from contextlib import suppress
 from functools import partial
 
-from . import frames, kernel
+from . import frames, kernel, processes
 from .layout import which
 from .output import OutputBuffer
 from .spawn import spawn
+from .standby import Standby
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from .layout import Layout
     from .limits import Limits
     from .link import Call
     from .processes import Reaper
     from .reactor import Reactor
+    from .standby import WaitingShell
 
 _F_GETPIPE_SZ = 1032
 _TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
@@ -37,8 +41,12 @@ class Runner:
         self.shell = which("bash", layout.environment) or which("sh", layout.environment) or "/bin/sh"
         layout.environment.setdefault("SHELL", self.shell)  # or bash would look it up at every start
         self.no_input = os.open(os.devnull, os.O_RDONLY)
+        self.standby = Standby(self.shell, layout, reaper, self.no_input, limits.pids)
         self.marks: dict[str, int] = {}  # by the handle of each spawned command, also after its end
         self.terminals: dict[str, int] = {}
+
+    def has_processes(self) -> bool:
+        return not all(map(self.standby.holds, processes.pids()))
 
     def kill(self, handle: str) -> None:
         self.reaper.kill_marked({self.marks.pop(handle, None)})
@@ -86,6 +94,7 @@ class Command:
         self._handle, self._terminal_size = handle, terminal
         self._environment = {**(_TERMINAL if terminal else {}), **runner.layout.environment, **(env or {})}
         self._wants_input, self._merge = stdin, merge
+        self._suits_standby = not (cwd or env or stdin or terminal) and runner.standby.suits(command)
         self._buffer = OutputBuffer(keep) if keep else None
         self._outputs: dict[int, int] = {}  # the kind of frame for each pipe
         self._input: int | None = None
@@ -97,24 +106,50 @@ class Command:
     def start(self) -> None:
         self._runner.enter(self._cwd)
         self._hits_before = self._limits.hits()
+        shell = self._runner.standby.take(self._merge) if self._suits_standby else None
+        if shell:
+            self._adopt(shell, str(self._command))
+        else:
+            self._launch()
+        if self._timeout and not self._exited:
+            self._reactor.later(self._timeout, self._on_timeout)
+
+    def _launch(self) -> None:
         self._mark = kernel.next_mark()
         stdio = self._open_terminal(self._terminal_size) if self._terminal_size else self._open_pipes()
         try:
             self._pid = self._spawn(stdio)
         except OSError as error:
             self._refuse(error)
-            return
+        else:
+            self._follow(self._on_exit)
         finally:
             for fd in set(stdio) - {self._runner.no_input}:
                 os.close(fd)
-        self._runner.reaper.expect(self._pid, self._on_exit)
+
+    def _adopt(self, shell: WaitingShell, command: str) -> None:
+        def on_exit(code: int, peak_memory: int) -> None:
+            if shell.took_its_command() or self._timed_out or self._call.cancelled:
+                self._on_exit(code, peak_memory)
+                return
+            self._limits.running.discard(self._mark)
+            with suppress(OSError):
+                self._runner.enter(None)
+            self._launch()
+
+        shell.give(command)
+        self._pid, self._mark = shell.pid, shell.mark
+        for fd, kind in shell.outputs.items():
+            self._listen_to(fd, kind)
+        self._follow(on_exit)
+
+    def _follow(self, on_exit: Callable[[int, int], None]) -> None:
+        self._runner.reaper.expect(self._pid, on_exit)
         self._limits.running.add(self._mark)
-        self._limits.watch()
+        self._limits.watch(self._runner.has_processes)
+        self._call.on_change = self._on_host
         if self._handle:
             self._runner.marks[self._handle] = self._mark
-        self._call.on_change = self._on_host
-        if self._timeout:
-            self._reactor.later(self._timeout, self._on_timeout)
 
     def _open_pipes(self) -> tuple[int, int, int]:
         stdin = self._runner.no_input
@@ -161,6 +196,7 @@ class Command:
             self._limits.record("pids")
         program = self._runner.shell if isinstance(self._command, str) else self._command[0]
         self._emit(frames.STDERR, os.fsencode(f"{program}: {error.strerror}\n"))
+        self._reactor.cancel(self._on_timeout)
         self._close_input()
         self._exited = True
         self._finish(_NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN)
@@ -266,3 +302,5 @@ class Command:
                     self._call.push(kind, data)
             omitted, self._buffer = list(self._buffer.omitted.values()), None
         self._call.reply({"exit_code": code, "limit": hit[0] if hit else None, "omitted": omitted})
+        if self._suits_standby and not self._limits.running:
+            self._runner.standby.refill(self._merge)

@@ -20,10 +20,9 @@ class Layout:
         self._links: dict[str, str] = settings["links"]
         self.uid, self.gid, self._name, self.home = _choose_user(settings["user"])
         self.environment: dict[str, str] = {
-            "LC_CTYPE": "C.UTF-8",  # `LANG` would have each program open twelve locale files rather than one.
             "PIP_BREAK_SYSTEM_PACKAGES": "1",  # There is no system here worth guarding from pip.
             "PYTHONUNBUFFERED": "1",  # Otherwise a program that is stopped loses what it printed.
-            **os.environ,
+            **_given_environment(),
             "PATH": f"{self.home}/.local/bin:{os.environ.get('PATH', _DEFAULT_PATH)}",
             "HOME": self.home,
             "USER": self._name,
@@ -88,6 +87,13 @@ def which(name: str, environment: dict[str, str]) -> str | None:
         if os.access(path, os.X_OK) and os.path.isfile(path):
             return path
     return None
+
+
+def _given_environment() -> dict[str, str]:
+    """`os.environ` would also hold the locale that Python chose for itself, which every program would then load."""
+    with open("/proc/self/environ", "rb") as file:
+        entries = (entry.partition("=") for entry in os.fsdecode(file.read()).split("\0"))
+        return {name: value for name, _, value in entries if name}
 
 
 def _lent_by_the_engine() -> list[str]:

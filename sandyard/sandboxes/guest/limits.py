@@ -11,6 +11,7 @@ from . import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from .layout import Layout
@@ -36,13 +37,14 @@ class Limits:
         self.running: set[int] = set()  # the marks of commands that have not ended
         self._reactor, self._reaper = reactor, reaper
         self._memory: int = settings["limits"]["memory"]
-        self._pids: int = settings["limits"]["pids"]
+        self.pids: int = settings["limits"]["pids"]
         self._kept_here: list[str] = settings["enforce"]
         self._in_memory: list[str] = settings["in_memory"]  # the file systems that count as memory
         self._hits: Counter[str] = Counter()
         self._counters = _open_counters()
         self._known: set[int] = set()
-        self._pids_hits_seen = 0
+        self._pids_hits_seen = self._newest_pid = 0
+        self._is_busy: Callable[[], bool] = bool
         self._disk = None
         if "disk" in self._kept_here:
             from .disk import DiskWatch
@@ -58,7 +60,7 @@ class Limits:
         """Call once, when the guest has started all its threads."""
         self._guest_threads = len(os.listdir("/proc/self/task"))
         if "pids" in self._kept_here:
-            _lower_rlimit(resource.RLIMIT_NPROC, self._pids)
+            _lower_rlimit(resource.RLIMIT_NPROC, self.pids)
 
     def hits(self) -> dict[str, int]:
         counts = {name: self._hits[name] for name in ("memory", "pids", "disk")}
@@ -70,15 +72,16 @@ class Limits:
     def record(self, limit: str) -> None:
         self._hits[limit] += 1
 
-    def watch(self) -> None:
-        """Poll from now until the sandbox has no process left."""
+    def watch(self, is_busy: Callable[[], bool]) -> None:
+        """Poll from now until the sandbox is no longer busy."""
+        self._is_busy = is_busy
         self._reactor.later(_POLL_SECONDS, self._poll)
 
     def settle(self, pid: int, failed: bool, peak_memory: int, last_output: bytes, then: Callback) -> None:
         """Bring the counts up to date at the end of a command, and call `then`."""
         # It may have come and gone between two polls. Its complaint counts if it started enough tasks to be true.
         complained = "pids" in self._kept_here and failed and any(words in last_output for words in _REFUSED_A_TASK)
-        if complained and processes.newest_pid() - pid >= self._pids // 2:
+        if complained and processes.newest_pid() - pid >= self.pids // 2:
             self.record("pids")
         if "memory" in self._kept_here and peak_memory > self._memory:
             self.record("memory")
@@ -96,7 +99,7 @@ class Limits:
     def evict_hoarder(self) -> bool:
         """Kill the leftovers of a finished command if they hold much of the pids limit, as a fork bomb's do."""
         for mark, count in _tasks_by_mark().most_common(1):
-            if mark not in self.running and count >= self._pids // 3:
+            if mark not in self.running and count >= self.pids // 3:
                 self._reaper.kill_marked({mark})
                 return True
         return False
@@ -117,8 +120,10 @@ class Limits:
             self._disk.poll()
         else:
             self._check_full(again=False)
-        if self._reaper.has_children:
-            self.watch()
+        # A process that keeps forking and exiting could slip through one listing, but it uses up process ids.
+        newest, self._newest_pid = self._newest_pid, processes.newest_pid()
+        if newest != self._newest_pid or self._is_busy():
+            self.watch(self._is_busy)
 
     def _check_memory(self) -> None:
         resident = {pid: size for pid, _, size in processes.census()}
@@ -135,9 +140,9 @@ class Limits:
         # An rlimit keeps no count of refusals. The process that was refused may have ended since, hence the margin.
         if "pids" in self._kept_here:
             tasks = self._guest_threads + sum(threads for _, threads, _ in processes.census())
-            if tasks >= self._pids - 2:
+            if tasks >= self.pids - 2:
                 self.record("pids")
-            if tasks > self._pids:  # The rlimit does not bind root.
+            if tasks > self.pids:  # The rlimit does not bind root.
                 self._reaper.kill_marked(mark for mark, _ in _tasks_by_mark().most_common(1))
 
     def _check_full(self, again: bool) -> None:

@@ -57,7 +57,7 @@ class Guest:
         self._prompt: dict[str, Callable[..., object]] = {
             "ping": lambda: None,
             "hello": lambda: {mount: _describe_mount(mount) for mount in self._mounts},
-            "has_processes": lambda: reaper.has_children,
+            "has_processes": self._runner.has_processes,
             "stay": self._stay,
             "kill": self._runner.kill,
             "resize": self._runner.resize,

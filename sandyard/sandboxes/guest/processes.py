@@ -45,8 +45,8 @@ def end_sandbox(reason: str) -> None:
 
 
 def newest_pid() -> int:
-    with open("/proc/loadavg", "rb") as load:
-        return int(load.read().split()[-1])
+    with open("/proc/loadavg", "rb", buffering=0) as load:
+        return int(load.read(256).split()[-1])
 
 
 def mark_of(pid: int) -> int | None:
@@ -73,7 +73,6 @@ class Reaper:
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
         self._waiting: dict[int, Callable[[int, int], None]] = {}
-        self.has_children = False
         self._signals, wake = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -82,7 +81,6 @@ class Reaper:
     def expect(self, pid: int, on_exit: Callable[[int, int], None]) -> None:
         """Call `on_exit` with the exit code, as a shell reports it, and the peak of resident bytes."""
         self._waiting[pid] = on_exit
-        self.has_children = True
 
     def kill_marked(self, marks: Iterable[int | None]) -> None:
         """Kill every process that carries one of `marks`, and wait until they are gone."""
@@ -111,7 +109,6 @@ class Reaper:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
-                self.has_children = False
                 return
             if not pid:
                 return

@@ -15,12 +15,18 @@ if TYPE_CHECKING:
     from typing import Any
 
 _LONGEST_ARGUMENT = 100_000  # Linux refuses an argument of 128 KiB.
-_SCRIPT_FD = 9
+SCRIPT_FD = 9
 # Python ignores the first two, and `nohup` or a shell's `&` on the host may have had the others ignored.
 _RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGTSTP)
 
 
-def spawn(command: str | list[str], environment: dict[str, str], shell: str, stdio: tuple[int, int, int]) -> int:
+def spawn(
+    command: str | list[str],
+    environment: dict[str, str],
+    shell: str,
+    stdio: tuple[int, int, int],
+    script_fd: int | None = None,
+) -> int:
     """Start `command` in the current folder and in a session of its own, and return its process id."""
     actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
     if os.isatty(stdio[0]):  # Opening it anew is what makes it the session's own, so that Ctrl-C and resizing work.
@@ -32,8 +38,9 @@ def spawn(command: str | list[str], environment: dict[str, str], shell: str, std
                 file = cleanup.enter_context(open(os.memfd_create("command"), "wb"))
                 file.write(script)
                 file.flush()
-                actions.append((os.POSIX_SPAWN_DUP2, file.fileno(), _SCRIPT_FD))
-                command = f". /proc/self/fd/{_SCRIPT_FD}"
+                command, script_fd = f". /proc/self/fd/{SCRIPT_FD}", file.fileno()
+            if script_fd is not None:
+                actions.append((os.POSIX_SPAWN_DUP2, script_fd, SCRIPT_FD))
             program: str | None = shell
             arguments = [os.path.basename(shell), "-c", "--", command]
         else:

@@ -57,6 +57,7 @@ def command(plan: Plan, cgroup_views: Mapping[str, str]) -> list[str]:
     words += ["--as-pid-1", "--uid", "1000", "--gid", "1000", "--hostname", "sandbox"]
     words += ["--disable-userns"] if bwrap.can_disable_userns else []
     words += ["--clearenv", "--setenv", "PATH", f"{python_home}/bin:{_SYSTEM_PATH}" if python_home else _SYSTEM_PATH]
+    words += ["--setenv", "LC_CTYPE", "C.UTF-8"]  # `LANG` would have each program open twelve locale files, not one.
     words += [*sized(root_size_in_memory(plan.config)), "--tmpfs", "/", *_system_folders(), "--proc", "/proc"]
     words += ["--dev", "/dev", *sized(plan.config.limits.memory // 4), "--tmpfs", "/dev/shm", "--remount-ro", "/dev"]
     if plan.config.network.direct:

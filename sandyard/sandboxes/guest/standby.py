@@ -1,0 +1,113 @@
+"""Keeps bash started and waiting, since starting it is most of what a short command costs.
+
+Each shell serves a single command, with a mark and pipes of its own, just as a shell started for that command would.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+from contextlib import suppress
+from functools import partial
+
+from . import frames, kernel
+from .spawn import SCRIPT_FD, spawn
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .layout import Layout
+    from .processes import Reaper
+
+# `bash -c` keeps its command in this variable too.
+_AWAIT_COMMAND = (
+    f"IFS= read -rd '' -u {SCRIPT_FD} BASH_EXECUTION_STRING || exit; exec {SCRIPT_FD}<&-; SECONDS=0; "
+    'eval -- "$BASH_EXECUTION_STRING"'
+)
+_MOST_WAITING = 2  # so that commands in quick succession find one ready too
+_PIDS_FOR_EACH = 32
+_LONGEST_COMMAND = 1000  # bash reads a pipe one byte at a time.
+
+
+class WaitingShell:
+    def __init__(self, bash: str, layout: Layout, no_input: int, merge: bool) -> None:
+        self.fits = merge, _folder()
+        self.mark = kernel.next_mark()
+        self._unread, self._script = os.pipe()
+        pipes = {kind: os.pipe() for kind in ((frames.DATA,) if merge else (frames.DATA, frames.STDERR))}
+        self.outputs = {ours: kind for kind, (ours, _) in pipes.items()}
+        theirs = [fd for _, fd in pipes.values()]
+        try:
+            self.pid = spawn(_AWAIT_COMMAND, layout.environment, bash, (no_input, theirs[0], theirs[-1]), self._unread)
+        except OSError:
+            self.discard()
+            raise
+        finally:
+            for fd in theirs:
+                os.close(fd)
+
+    def give(self, command: str) -> None:
+        os.write(self._script, command.encode() + b"\0")
+        with suppress(OSError):
+            os.kill(self.pid, signal.SIGCONT)  # An earlier command may have stopped every process.
+
+    def took_its_command(self) -> bool:
+        """Ask once, after it has ended. If something killed it first, none of the command has run."""
+        unread = select.poll()
+        unread.register(self._unread, select.POLLIN)
+        took = not unread.poll(0)
+        os.close(self._unread)
+        os.close(self._script)
+        return took
+
+    def discard(self) -> None:
+        """It leaves at the end of its input."""
+        for fd in (self._unread, self._script, *self.outputs):
+            os.close(fd)
+
+
+class Standby:
+    def __init__(self, shell: str, layout: Layout, reaper: Reaper, no_input: int, pids_limit: int) -> None:
+        self._most = min(_MOST_WAITING, pids_limit // _PIDS_FOR_EACH)
+        self._shell, self._layout, self._reaper, self._no_input = shell, layout, reaper, no_input
+        self._is_possible = os.path.basename(shell) == "bash" and "BASH_ENV" not in layout.environment
+        self._waiting: list[WaitingShell] = []
+        self._commands = 0
+
+    def holds(self, pid: int) -> bool:
+        return any(shell.pid == pid for shell in self._waiting)
+
+    def suits(self, command: str | list[str]) -> bool:
+        if not isinstance(command, str):
+            return False
+        is_plain_text = command.replace("\n", " ").replace("\t", " ").isprintable()
+        return self._is_possible and len(command) <= _LONGEST_COMMAND and is_plain_text
+
+    def take(self, merge: bool) -> WaitingShell | None:
+        """Call this in the working folder."""
+        while self._waiting:
+            shell = self._waiting.pop(0)
+            if shell.fits == (merge, _folder()):
+                return shell
+            shell.discard()
+        return None
+
+    def refill(self, merge: bool) -> None:
+        self._commands += 1
+        with suppress(OSError):
+            while len(self._waiting) < min(self._commands - 1, self._most):  # Many sandboxes run just one command.
+                os.chdir(self._layout.workdir)
+                shell = WaitingShell(self._shell, self._layout, self._no_input, merge)
+                self._waiting.append(shell)
+                self._reaper.expect(shell.pid, partial(self._on_exit, shell))
+
+    def _on_exit(self, shell: WaitingShell, code: int, peak_memory: int) -> None:
+        if shell in self._waiting:
+            self._waiting.remove(shell)
+            shell.discard()
+
+
+def _folder() -> tuple[int, int]:
+    """Which folder is current. A command may have replaced the working folder with another."""
+    info = os.stat(".")
+    return info.st_dev, info.st_ino
