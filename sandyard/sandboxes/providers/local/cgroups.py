@@ -59,6 +59,7 @@ class Hierarchy(Protocol):
     @property
     def controllers(self) -> set[str]: ...
     def create(self, plan: Plan) -> Cgroup: ...
+    def of(self, id: str) -> Cgroup: ...
     def sweep(self) -> None: ...
 
 
@@ -107,6 +108,10 @@ class Direct:
         cgroup.launcher = ["/bin/sh", "-c", _JOIN, "sh", *members, "--"] if members else []
         return cgroup
 
+    def of(self, id: str) -> Cgroup:
+        """What there is to remove of a sandbox that another process started."""
+        return Cgroup(folders=[folder for top in set(self.parents.values()) for folder in top.glob(f"{_PREFIX}{id}-*")])
+
     def sweep(self) -> None:
         for parent in set(self.parents.values()):
             for folder in parent.glob(f"{_PREFIX}*"):
@@ -148,6 +153,9 @@ class SystemdScopes:
             environment=_way_to_manager(),
             views={_INSIDE: str(self.parent / unit)},
         )
+
+    def of(self, id: str) -> Cgroup:
+        return Cgroup()
 
     def sweep(self) -> None:
         """systemd removes a scope when it is empty."""
