@@ -1,14 +1,14 @@
-"""Print every row, and exit 1 unless each Sandyard backend executes 20 times faster than plain `docker exec`."""
+"""Print every row, and exit 1 unless each Sandyard backend reaches the required speed-ups over plain Docker."""
 
 import os
 import platform
 import sys
 
 from benchmarks.measure import Timings, measure
-from benchmarks.rows import EXECUTE, ROWS, Row
+from benchmarks.rows import EXECUTE, LEASE, ROWS, Row
 from benchmarks.subjects import BASELINE, SANDYARD, SUBJECTS, Subject
 
-REQUIRED_SPEEDUP = 20
+REQUIRED_SPEEDUPS = {EXECUTE: 20, LEASE: 50}
 
 
 def speedup(timings: dict[Subject, Timings], subject: Subject) -> float:
@@ -34,11 +34,15 @@ def main() -> int:
         print_row(row, results[row])
 
     print()
-    speedups = {subject: speedup(results[EXECUTE], subject) for subject in SANDYARD}
-    for subject, ratio in speedups.items():
-        verdict = "ok" if ratio >= REQUIRED_SPEEDUP else "TOO SLOW"
-        print(f"{verdict}: {subject.name} executes {ratio:.1f}x as fast as {BASELINE.name} (needs {REQUIRED_SPEEDUP}x)")
-    return 0 if min(speedups.values()) >= REQUIRED_SPEEDUP else 1
+    verdicts = []
+    for row, required in REQUIRED_SPEEDUPS.items():
+        for subject in SANDYARD:
+            ratio = speedup(results[row], subject)
+            verdicts.append(ratio >= required)
+            print(
+                f"{'ok' if verdicts[-1] else 'TOO SLOW'}: {subject.name}, {row.name}: {ratio:.1f}x (needs {required}x)"
+            )
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":

@@ -7,13 +7,15 @@ Every sample checks its answer, so a quick failure is never counted as speed.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 from benchmarks.subjects import Subject
+from sandyard.backends import SandboxBackend
 
 Sampler = Callable[[], float]
 
+REFILL_SECONDS = 1
 PATH = "/tmp/sample.txt"
 TEXT_4KB = ("x" * 63 + "\n") * 64
 
@@ -83,10 +85,32 @@ def start(subject: Subject) -> Iterator[Sampler]:
     yield sample
 
 
+@contextmanager
+def lease(subject: Subject) -> Iterator[Sampler]:
+    """A subject with no pool has to start a sandbox."""
+    if not subject.pool:
+        with start(subject) as sample:
+            yield sample
+        return
+
+    def sample() -> float:
+        began = perf_counter()
+        with manager.lease() as box:
+            _execute(SandboxBackend(box))
+            seconds = perf_counter() - began
+        sleep(REFILL_SECONDS)  # so that the refill falls on nobody's sample
+        return seconds
+
+    with subject.pool() as manager:
+        yield sample
+
+
+LEASE = Row("warm lease to first command", lease, rounds=20, burst=1)
 EXECUTE = Row('execute("true")', execute, rounds=30, burst=10, needs_sandbox=False)
 ROWS = [
     EXECUTE,
     Row("write 4 KB", write, rounds=10, burst=10),
     Row("read 4 KB", read, rounds=10, burst=10),
     Row("start to first command", start, rounds=20, burst=1),
+    LEASE,
 ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.baselines import BareShell, PlainDocker
+from sandyard import SandboxManager
 from sandyard.backends import DockerBackend, LocalBackend
 
 IMAGE = "sandyard-python"
@@ -18,11 +19,16 @@ class Subject:
     name: str
     start: Callable[[], AbstractContextManager[Any]]
     sandboxed: bool = True
+    pool: Callable[[], SandboxManager] | None = None
 
 
 BASELINE = Subject("plain docker exec", lambda: closing(PlainDocker(IMAGE)))
 SANDYARD = [
-    Subject("DockerBackend", lambda: DockerBackend(image=IMAGE)),
-    Subject("LocalBackend", LocalBackend),
+    Subject(
+        "DockerBackend",
+        lambda: DockerBackend(image=IMAGE),
+        pool=lambda: SandboxManager(provider="docker", image=IMAGE, warm=1),
+    ),
+    Subject("LocalBackend", LocalBackend, pool=lambda: SandboxManager(provider="local", warm=1)),
 ]
 SUBJECTS = [BASELINE, *SANDYARD, Subject("no sandbox", lambda: nullcontext(BareShell()), sandboxed=False)]
