@@ -59,6 +59,10 @@ class WriteBehind:
         except OSError:
             if not error:  # Otherwise the consumer only complains that its input was cut.
                 raise
+        except asyncio.CancelledError:
+            await asyncio.wait([self._writing])  # or it would go on writing behind its caller's clean-up
+            self._writing.exception()
+            raise
 
     async def add(self, stream: int, chunk: bytes) -> None:
         while self._chunks.qsize() >= _CHUNKS_AT_A_TIME and not self._writing.done():

@@ -13,6 +13,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -27,6 +28,10 @@ from sandyard.sandboxes.session import Session
 
 _ID = re.compile(r"[a-z0-9-]{1,64}")
 _HEADERS = 1 << 29  # allowed on top of twice the disk limit, for the archive's own headers
+_ADVICE: dict[int | None, str] = {
+    errno.ENOSPC: "Raise limits.disk, and limits.memory if the root is held in memory",
+    **dict.fromkeys((errno.ENOENT, errno.EIO, errno.EINVAL), "Take a new snapshot"),
+}
 
 
 class _Description(state.Stored):
@@ -61,8 +66,7 @@ class Snapshot:
 
     def delete(self) -> None:
         """Forks that have started are not affected. Calling it again does nothing."""
-        for suffix in (".json", ".tar"):
-            _path(self.id, suffix).unlink(missing_ok=True)
+        _delete(self.id)
 
     async def adelete(self) -> None:
         await portal.arun(portal.in_thread(self.delete))
@@ -88,41 +92,52 @@ def config_for(snapshot: Snapshot, config: Config) -> Config:
 
 
 async def take(session: Session, id: str | None = None, expires: float | None = None) -> Snapshot:
+    """After a failure or a cancellation, no file of it is left."""
     id = id or secrets.token_hex(8)
+    try:
+        size = await _store_archive(session, _path(id, ".tar"))
+        description = _Description(
+            provider=session.provider, image=session.instance.base, created=time.time(), size=size, expires=expires
+        )
+        await portal.in_thread(lambda: description.save(_path(id, ".json")))
+    except BaseException:
+        with suppress(OSError):
+            _delete(id)
+        raise
+    session.trail.record("snapshot", snapshot=id, size=size)
+    return _snapshot(id, description)
+
+
+async def _store_archive(session: Session, path: Path) -> int:
     max_size = 2 * session.config.limits.disk + _HEADERS
     is_whole = False
 
     def store(chunks: Iterator[bytes]) -> None:
-        with state.replacing(_path(id, ".tar")) as file:
+        with state.replacing(path) as file:
             for chunk in chunks:
                 if file.tell() > max_size:
-                    raise OSError(errno.EFBIG, f"The snapshot is larger than its limit of {max_size} bytes")
+                    raise OSError(errno.EFBIG, "The snapshot is far over the disk limit. Sparse files count in full")
                 file.write(chunk)
             if not is_whole:
                 raise OSError(errno.EIO, "The snapshot was cut short")
 
     async with WriteBehind(store) as writing:
-        await session.file_call("save", {"max_size": max_size}, NOTHING, on_data=writing.add)
+        await session.file_call("save", {}, NOTHING, on_data=writing.add)
         is_whole = True
-    size = _path(id, ".tar").stat().st_size
-    description = _Description(
-        provider=session.provider, image=session.instance.base, created=time.time(), size=size, expires=expires
-    )
-    await portal.in_thread(lambda: description.save(_path(id, ".json")))
-    session.trail.record("snapshot", snapshot=id, size=size)
-    return _snapshot(id, description)
+    return path.stat().st_size
 
 
 async def restore(session: Session, snapshot: Snapshot) -> None:
+    room = session.config.limits.disk if session.enforcement["disk"] == "watched" else None
     try:
         with _path(snapshot.id, ".tar").open("rb") as file:
             reading = ReadAhead(iter(functools.partial(file.read, MAX_CHUNK), b""))
             try:
-                await session.file_call("restore", {}, NOTHING, send=reading.chunks())
+                await session.file_call("restore", {"room": room}, NOTHING, send=reading.chunks())
             finally:
                 await reading.stop()
     except OSError as error:
-        advice = "Start it with the limits and the mounts of the sandbox that it was taken from"
+        advice = _ADVICE.get(error.errno, "Start it with the limits and the mounts of the sandbox it was taken from")
         raise ProviderError(f"Snapshot {snapshot.id} cannot be restored: {error.strerror}. {advice}") from error
 
 
@@ -131,6 +146,11 @@ def remove_expired() -> list[str]:
     for snapshot in expired:
         snapshot.delete()
     return [snapshot.id for snapshot in expired]
+
+
+def _delete(id: str) -> None:
+    for suffix in (".json", ".tar"):
+        _path(id, suffix).unlink(missing_ok=True)
 
 
 def _stored() -> Iterator[tuple[str, _Description]]:

@@ -68,14 +68,14 @@ def _pack(place: Place, name: str, tally: Tally) -> Iterator[bytes]:
     if name.count("/") > MAX_DEPTH:
         raise failure(errno.ENAMETOOLONG, f"Folders are nested more than {MAX_DEPTH} deep")
     info = place.stat()
-    yield from pack_member(place, name, info, tally)
+    yield from _pack_member(place, name, info, tally)
     if stat.S_ISDIR(info.st_mode):
         with place.listing() as (fd, entries):
             for entry in entries:
                 yield from _pack(Place(fd, entry.name), f"{name}/{entry.name}", tally)
 
 
-def pack_member(place: Place, name: str, info: os.stat_result, tally: Tally) -> Iterator[bytes]:
+def _pack_member(place: Place, name: str, info: os.stat_result, tally: Tally) -> Iterator[bytes]:
     member = tarfile.TarInfo(name)
     member.mode, member.mtime = info.st_mode & 0o777, int(info.st_mtime)
     if stat.S_ISDIR(info.st_mode):
@@ -154,7 +154,8 @@ def _stays_inside(target: str, depth: int) -> bool:
 
 
 class Reader:
-    def __init__(self, stream: Iterable[bytes]) -> None:
+    def __init__(self, stream: Iterable[bytes], hard_links: bool = False) -> None:
+        self._empty_types = {tarfile.DIRTYPE, tarfile.SYMTYPE, *([tarfile.LNKTYPE] if hard_links else [])}
         self._chunks = filter(None, stream)
         self._chunk = b""
         self._position = 0
@@ -176,7 +177,7 @@ class Reader:
                 long_names[member.type] = os.fsdecode(b"".join(self.content(member.size)).partition(b"\0")[0])
                 continue
             has_content = member.type == tarfile.REGTYPE and member.size >= 0
-            if not has_content and (member.size or not (member.isdir() or member.issym())):
+            if not has_content and (member.size or member.type not in self._empty_types):
                 raise _malformed(f"{member.name!r:.200} is not a file, a folder or a link")
             member.name = long_names.pop(tarfile.GNUTYPE_LONGNAME, member.name)
             member.linkname = long_names.pop(tarfile.GNUTYPE_LONGLINK, member.linkname)

@@ -5,16 +5,23 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import threading
 from contextlib import ExitStack, suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Generator, Iterator
 
     from .layout import Layout
 
+# Walks overlap, and none may take a mode that another has widened for the true one, or narrow it too early.
+_modes = threading.Lock()
+_widened: dict[str, list[os.stat_result]] = {}  # its true status, once for each walk that needs it readable
 
-def changed_files(layout: Layout, check: Callable[[], None] = lambda: None) -> Iterator[tuple[str, os.stat_result]]:
+
+def changed_files(
+    layout: Layout, check: Callable[[], None] = lambda: None
+) -> Generator[tuple[str, os.stat_result], None, None]:
     """Yield each path outside the mounts, parents first. Raises `OSError` for a tree too deep to walk.
 
     A changed folder is readable for as long as the walk lasts, whatever its mode.
@@ -30,16 +37,42 @@ def changed_files(layout: Layout, check: Callable[[], None] = lambda: None) -> I
                 is_changed = info.st_ctime_ns >= layout.started
                 if stat.S_ISDIR(info.st_mode):
                     (changed if is_changed else unchanged).append(path)
-                    if is_changed and ~info.st_mode & 0o500:
-                        chmod(path, info.st_mode | 0o500)
-                        restore.callback(chmod, path, info.st_mode)
+                    if is_changed:
+                        try:
+                            info = make_readable(path, restore)
+                        except OSError:
+                            continue
                 if is_changed:
                     yield path, info
+
+
+def make_readable(path: str, until: ExitStack) -> os.stat_result:
+    """Let its owner read a file or a folder `until` that stack closes. Return its status, with the true mode."""
+    with _modes:
+        info = _widened[path][0] if path in _widened else os.lstat(path)
+        if _readable(info) != info.st_mode:
+            chmod(path, _readable(info))
+            _widened.setdefault(path, []).append(info)
+            until.callback(_narrow, path)
+    return info
 
 
 def chmod(path: str, mode: int) -> None:
     with suppress(OSError):
         os.chmod(path, mode & 0o1777)
+
+
+def _readable(info: os.stat_result) -> int:
+    return info.st_mode | (0o500 if stat.S_ISDIR(info.st_mode) else 0o400)
+
+
+def _narrow(path: str) -> None:
+    with _modes, suppress(OSError):
+        info = _widened[path].pop()
+        if not _widened[path]:
+            del _widened[path]
+            if os.lstat(path).st_mode == _readable(info):  # Otherwise a command has set it since.
+                chmod(path, info.st_mode)
 
 
 def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:

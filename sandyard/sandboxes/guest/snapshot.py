@@ -1,8 +1,9 @@
 """Saves what a sandbox has changed as a tar stream, and replays that in a new sandbox of the same image.
 
-Format 1, which users have stored: the first member is JSON, `{"version": 1, "home": PATH}`, named `/header`. Each other
-member is a changed file, folder or link under its absolute path, parents first. After a folder comes a member named
-`/names`, the names in it separated by NUL, from which a fork learns what of the image was deleted.
+Format 1, which users have stored: the first member is JSON, `{"version": 1, "home": PATH}`, named `header`. Each other
+member is a changed file, folder, symbolic link or hard link under its absolute path, parents first. After the header,
+for the root, and after a folder comes a member named `names`: the names in that folder separated by NUL, from which a
+fork learns what of the image was deleted. FIFOs and sockets are left out.
 """
 
 from __future__ import annotations
@@ -12,15 +13,17 @@ import json
 import os
 import stat
 import tarfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from . import archive
-from .changes import changed_files, chmod
+from .changes import changed_files, chmod, make_readable
+from .frames import MAX_CHUNK
 from .tree import failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Generator, Iterator
+    from typing import BinaryIO
 
     from .files import Stream
     from .layout import Layout
@@ -28,53 +31,156 @@ if TYPE_CHECKING:
 
 VERSION = 1
 _HEADER, _NAMES = "header", "names"  # No file has these names, since every path starts with a slash.
+_BLOCK = 4096
+_GONE_OR_REPLACED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EINVAL)
 
 
-def save(stream: Stream, tree: Tree, layout: Layout, max_size: int) -> None:
-    for chunk in archive.in_chunks(_members(stream, tree, layout, archive.Tally(max_size))):
-        stream.write(chunk)
+def save(stream: Stream, tree: Tree, layout: Layout) -> None:
+    """Commands may run meanwhile: a file that vanishes is left out, and one that shrinks is filled up with NUL."""
+    with closing(_Saving(stream, tree, layout).pieces()) as pieces:
+        for chunk in archive.in_chunks(pieces):
+            stream.write(chunk)
 
 
-def restore(stream: Stream, tree: Tree, layout: Layout) -> None:
-    reader = archive.Reader(iter(stream.read, b""))
-    old_home, folder = layout.home, "/"
-    with ExitStack() as finish:  # A folder gets its mode last, since that may not allow writing.
+def restore(stream: Stream, tree: Tree, layout: Layout, room: int | None) -> None:
+    """`room` is the disk limit, where the file system does not keep it."""
+    with ExitStack() as finish:
+        _Restoring(stream, tree, layout, room, finish).replay()
+
+
+class _Saving:
+    def __init__(self, stream: Stream, tree: Tree, layout: Layout) -> None:
+        self._stream, self._tree, self._layout = stream, tree, layout
+        self._first_names: dict[tuple[int, int, int], str] = {}  # of the files that have several
+
+    def pieces(self) -> Generator[bytes, None, None]:
+        yield _note(_HEADER, json.dumps({"version": VERSION, "home": self._layout.home}).encode())
+        yield _names_in("/")
+        with closing(changed_files(self._layout, self._stream.check)) as changes:
+            for path, info in changes:
+                with _naming(path), ExitStack() as opened:
+                    try:
+                        head, file, size = self._open(path, info, opened)
+                    except OSError as error:
+                        if error.errno in _GONE_OR_REPLACED:
+                            continue
+                        raise
+                    yield head
+                    if file:
+                        yield from _content(file, size)
+
+    def _open(self, path: str, info: os.stat_result, opened: ExitStack) -> tuple[bytes, BinaryIO | None, int]:
+        """Return what comes before the content, the file that holds that, and its size."""
+        if self._is_the_engines(path, info):
+            return b"", None, 0
+        place = opened.enter_context(self._tree.locate(path, follow=False))
+        if stat.S_ISDIR(info.st_mode):
+            return _head(path, info, tarfile.DIRTYPE) + (_names_in(path) if os.access(path, os.R_OK) else b""), None, 0
+        if stat.S_ISLNK(info.st_mode):
+            return _head(path, info, tarfile.SYMTYPE, os.readlink(path)), None, 0
+        if not stat.S_ISREG(info.st_mode):
+            return b"", None, 0
+        with ExitStack() as briefly:
+            info = make_readable(path, briefly)
+            file = opened.enter_context(place.open())
+        if info.st_nlink > 1:
+            first = self._first_names.setdefault((info.st_dev, info.st_ino, info.st_mtime_ns), path)
+            if first != path:
+                return _head(path, info, tarfile.LNKTYPE, first), None, 0
+        return _head(path, info, tarfile.REGTYPE), file, info.st_size
+
+    def _is_the_engines(self, path: str, info: os.stat_result) -> bool:
+        """Whether it came with the sandbox, since no command could have written it or moved it here."""
+        if stat.S_ISDIR(info.st_mode):
+            return False
+        is_ours = info.st_uid == self._layout.uid or os.access(path, os.W_OK) or _may_replace(path, info)
+        return not is_ours or self._layout.is_as_furnished(path, info)
+
+
+class _Restoring:
+    def __init__(self, stream: Stream, tree: Tree, layout: Layout, room: int | None, finish: ExitStack) -> None:
+        self._stream, self._tree, self._layout, self._finish = stream, tree, layout, finish
+        self._room = float("inf") if room is None else room
+        self._old_home = layout.home
+
+    def replay(self) -> None:
+        reader = archive.Reader(iter(self._stream.read, b""), hard_links=True)
+        folder = "/"
         for member in reader.members():
+            content = reader.content(member.size)
             if member.name == _HEADER:
-                header = json.loads(b"".join(reader.content(member.size)))
+                header = json.loads(b"".join(content))
                 if header["version"] > VERSION:
                     raise failure(errno.EINVAL, "It was taken by a newer Sandyard")
-                old_home = header["home"]
+                self._old_home = header["home"]
             elif member.name == _NAMES:
-                names = os.fsdecode(b"".join(reader.content(member.size))).split("\0")
-                _delete_others(stream, tree, layout, folder, set(names))
+                if folder:
+                    self._delete_others(folder, set(os.fsdecode(b"".join(content)).split("\0")))
             else:
-                # Mounts decide who runs the commands, so a fork may have another home.
-                at_home = f"{member.name}/".startswith(f"{old_home}/")
-                path = layout.home + member.name[len(old_home) :] if at_home else member.name
-                folder = "" if at_home and old_home != layout.home else path
-                content = reader.content(member.size)
-                with _Naming(path):
-                    if not layout.is_mounted(path):
-                        _write(stream, tree, path, member, content, finish)
-                for _ in content:
-                    pass
+                path = self._moved_home(member.name)
+                is_ours = not any(_is_within(path, other) for other in self._layout.not_ours)
+                folder = path if is_ours and path == member.name else ""
+                if is_ours:
+                    with _naming(path), self._tree.locate(path, follow=False, create=True) as place:
+                        self._write(place, path, member, content)
+            for _ in content:
+                pass
+
+    def _moved_home(self, path: str) -> str:
+        """Mounts decide who runs the commands, so a fork may have another home."""
+        return self._layout.home + path[len(self._old_home) :] if _is_within(path, self._old_home) else path
+
+    def _write(self, place: Place, path: str, member: tarfile.TarInfo, content: Iterator[bytes]) -> None:
+        self._room -= 0 if member.islnk() else max(member.size + -member.size % _BLOCK, _BLOCK)
+        if self._room < 0:
+            raise failure(errno.ENOSPC)
+        with suppress(FileNotFoundError):
+            old = place.stat().st_mode
+            if not (stat.S_ISDIR(old) if member.isdir() else stat.S_ISREG(old) and member.isreg()):
+                self._delete(place, path)
+        if member.isdir():
+            os.close(place.enter(create=True))
+            chmod(path, member.mode | 0o700)
+            self._finish.callback(_set_attributes, path, member)  # Its own mode may not allow writing.
+        elif member.issym():
+            place.link(member.linkname)
+        elif member.islnk():
+            os.link(self._moved_home(member.linkname), path)
+        elif not os.path.exists(path) or _may_replace(path, place.stat()):
+            place.write(content, member.mode, member.mtime)
+        else:  # A file of the image may be writable where its folder is not.
+            chmod(path, 0o600)
+            with open(path, "wb") as file:
+                file.writelines(content)
+            _set_attributes(path, member)
+
+    def _delete_others(self, folder: str, names: set[str]) -> None:
+        needed = {self._layout.home, *self._layout.not_ours}
+        for name in set(os.listdir(folder)) - names:
+            path = os.path.join(folder, name)
+            with _naming(path), self._tree.locate(path, follow=False) as place:
+                is_the_images = place.stat().st_ctime_ns < self._layout.started
+                if is_the_images and not any(_is_within(other, path) for other in needed):
+                    self._delete(place, path)
+
+    def _delete(self, place: Place, path: str) -> None:
+        if stat.S_ISDIR(place.stat().st_mode) and not place.is_pinned:
+            _open_up(path)
+        place.delete(self._stream.check)
 
 
-def _members(stream: Stream, tree: Tree, layout: Layout, tally: archive.Tally) -> Iterator[bytes]:
-    yield _note(_HEADER, json.dumps({"version": VERSION, "home": layout.home}).encode())
-    yield _names_in("/")
-    for path, info in changed_files(layout, stream.check):
-        is_the_engines = not stat.S_ISDIR(info.st_mode) and info.st_uid != layout.uid and not os.access(path, os.W_OK)
-        if is_the_engines or layout.is_as_furnished(path, info):
-            continue
-        with _Naming(path), ExitStack() as cleanup:
-            if stat.S_ISREG(info.st_mode) and not info.st_mode & stat.S_IRUSR:
-                chmod(path, info.st_mode | stat.S_IRUSR)
-                cleanup.callback(chmod, path, info.st_mode)
-            yield from archive.pack_member(cleanup.enter_context(tree.locate(path, follow=False)), path, info, tally)
-            if stat.S_ISDIR(info.st_mode) and os.access(path, os.R_OK):
-                yield _names_in(path)
+def _head(path: str, info: os.stat_result, kind: bytes, target: str = "") -> bytes:
+    member = tarfile.TarInfo(path)
+    member.type, member.linkname, member.size = kind, target, info.st_size if kind == tarfile.REGTYPE else 0
+    member.mode, member.mtime = info.st_mode & 0o1777, int(info.st_mtime)
+    return member.tobuf(tarfile.GNU_FORMAT, "utf-8")
+
+
+def _content(file: BinaryIO, size: int) -> Iterator[bytes]:
+    for start in range(0, size, MAX_CHUNK):
+        wanted = min(MAX_CHUNK, size - start)
+        yield file.read(wanted).ljust(wanted, b"\0")
+    yield bytes(-size % tarfile.BLOCKSIZE)
 
 
 def _names_in(folder: str) -> bytes:
@@ -87,50 +193,37 @@ def _note(name: str, content: bytes) -> bytes:
     return member.tobuf(tarfile.GNU_FORMAT) + content + bytes(-len(content) % tarfile.BLOCKSIZE)
 
 
-def _write(
-    stream: Stream, tree: Tree, path: str, member: tarfile.TarInfo, content: Iterator[bytes], finish: ExitStack
-) -> None:
-    with tree.locate(path, follow=False, create=True) as place:
-        with suppress(FileNotFoundError):
-            if stat.S_ISDIR(place.stat().st_mode) != member.isdir():
-                place.delete(stream.check)
-        if member.issym():
-            place.link(member.linkname)
-        elif not member.isdir():
-            _write_file(place, path, member, content)
-        else:
-            os.close(place.enter(create=True))
-            finish.callback(chmod, path, member.mode | place.stat().st_mode & stat.S_ISVTX)
+def _may_replace(path: str, info: os.stat_result) -> bool:
+    """Whether this user may rename the file, or rename another over it."""
+    folder = os.path.dirname(path)
+    parent = os.stat(folder)
+    is_protected = parent.st_mode & stat.S_ISVTX and os.getuid() not in (info.st_uid, parent.st_uid)
+    return os.access(folder, os.W_OK) and not is_protected
 
 
-def _write_file(place: Place, path: str, member: tarfile.TarInfo, content: Iterator[bytes]) -> None:
-    if os.access(os.path.dirname(path), os.W_OK):
-        place.write(content, member.mode, member.mtime)
-    else:  # A file of the image may be writable where its folder is not.
-        with open(path, "wb") as file:
-            file.writelines(content)
+def _open_up(folder: str) -> None:
+    """Make a tree deletable, as whoever deleted it from the original had to."""
+    chmod(folder, 0o700)
+    with suppress(OSError):
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                _open_up(entry.path)
 
 
-def _delete_others(stream: Stream, tree: Tree, layout: Layout, folder: str, names: set[str]) -> None:
-    if not folder or layout.is_mounted(folder):
-        return
-    for name in set(os.listdir(folder)) - names:
-        path = os.path.join(folder, name)
-        with _Naming(path), tree.locate(path, follow=False) as place:
-            is_the_images = place.stat().st_ctime_ns < layout.started and path not in layout.not_ours
-            if is_the_images and not place.is_pinned and not f"{layout.home}/".startswith(f"{path}/"):
-                place.delete(stream.check)
+def _set_attributes(path: str, member: tarfile.TarInfo) -> None:
+    with suppress(OSError):  # Only its owner may.
+        os.utime(path, (member.mtime, member.mtime))
+    chmod(path, member.mode)
 
 
-class _Naming:
-    """Puts the path into the message of an error, since the host does not know which file it was."""
+def _is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
 
-    def __init__(self, path: str) -> None:
-        self._path = path
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, OSError) and error.errno:
-            raise failure(error.errno, f"{self._path!r:.300}: {error.strerror}") from None
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """Put the path into the message of an error, since the host does not know which file it was."""
+    try:
+        yield
+    except OSError as error:
+        raise failure(error.errno or errno.EIO, f"{path!r:.300}: {error.strerror}") from None
