@@ -30,6 +30,13 @@ async def launch(
 
     Given a `key`, its guest also admits other processes that present it.
     """
+    try:
+        return await _launch(config, snapshot, name, key)
+    except setup.UnusableCacheError:  # That cache is gone now, but what it wrote has spoilt the first sandbox.
+        return await _launch(config, snapshot, name, key)
+
+
+async def _launch(config: Config, snapshot: snapshots.Snapshot | None, name: str | None, key: str | None) -> Session:
     started = time.monotonic()
     if snapshot:
         config = snapshots.config_for(snapshot, config)
@@ -62,15 +69,20 @@ async def closed_on_failure(session: Session) -> AsyncIterator[None]:
         raise
 
 
+def may_pass(error: BaseException) -> bool:
+    """Whether a start is worth another try: the provider failed, and no setup command has run."""
+    return isinstance(error, ProviderError) and not isinstance(error, SetupError)
+
+
 async def retried(start: Callable[[], Awaitable[T]]) -> T:
-    """Try again after a provider's error, which may pass. A start that has run a setup command is not repeated."""
+    """Try again, a few times and ever more slowly, after an error that may pass."""
     import tenacity
 
     async def attempt() -> T:
         return await start()
 
     return await tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(ProviderError) & tenacity.retry_if_not_exception_type(SetupError),
+        retry=tenacity.retry_if_exception(may_pass),
         wait=tenacity.wait_exponential_jitter(initial=0.2, jitter=0.2),
         stop=tenacity.stop_after_attempt(_START_ATTEMPTS),
         reraise=True,

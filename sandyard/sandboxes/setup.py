@@ -1,19 +1,26 @@
 """Runs the `setup` commands of a new sandbox, or restores the snapshot that they left last time."""
 
 import time
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 
 from pydantic import TypeAdapter
 
-from sandyard.sandboxes import snapshots, state
+from sandyard.sandboxes import portal, snapshots, state
 from sandyard.sandboxes.commands import run_command
-from sandyard.sandboxes.errors import ProviderError, SandboxLostError, SetupError
+from sandyard.sandboxes.errors import ProviderError, SandboxLostError, SandyardWarning, SetupError
 from sandyard.sandboxes.limits import explain_limit
 from sandyard.sandboxes.session import Session
 
 CACHE_SECONDS = 7 * 86400
 _OUTPUT_SHOWN = 8000
-_CACHE_KEY = {"setup", "env", "workdir", "mounts", "network"}
+_CACHE_KEY = {"setup", "env", "workdir", "mounts", "network", "image", "providers"}
+_BRIEF_WAIT_SECONDS = 1.0
+
+
+class UnusableCacheError(ProviderError):
+    """A cached setup could not be restored, and has been deleted. No setup command has run."""
 
 
 async def apply(session: Session) -> None:
@@ -29,20 +36,39 @@ async def apply(session: Session) -> None:
 async def _apply_with_cache(session: Session) -> None:
     settings = session.config.model_dump(mode="json", include=_CACHE_KEY)
     id = f"setup-{state.digest(session.provider, session.instance.base, settings)}"
-    async with state.locked("setup", id):  # Of sandboxes that start together, one runs it.
-        cached = snapshots.find(id)
+    cached, asked = None, time.monotonic()
+    async with AsyncExitStack() as lock:
+        with _doing_without_cache():
+            await lock.enter_async_context(state.locked("setup", id))  # Of sandboxes that start together, one runs it.
+            cached = snapshots.find(id)
         if not cached:
+            if time.monotonic() - asked > _BRIEF_WAIT_SECONDS:
+                await lock.aclose()  # The one before left nothing to share, so the rest need not take turns.
             await _run(session)
-            # Files cannot bring back a server that the setup started.
-            if not await session.channel.call("has_processes", {}, TypeAdapter(bool), patience=1):
-                with suppress(OSError):  # What cannot be saved is simply run again.
-                    await snapshots.take(session, id, expires=time.time() + CACHE_SECONDS)
+            await _store(session, id)
             return
     try:
         await snapshots.restore(session, cached)
-    except ProviderError:
-        await cached.adelete()
-        raise
+    except ProviderError as error:
+        with _doing_without_cache():
+            await cached.adelete()
+        raise UnusableCacheError(str(error)) from error
+
+
+async def _store(session: Session, id: str) -> None:
+    # Files cannot bring back a server that the setup started.
+    if not await session.channel.call("has_processes", {}, TypeAdapter(bool), patience=1):
+        with _doing_without_cache():
+            await snapshots.take(session, id, expires=time.time() + CACHE_SECONDS)
+            await portal.in_thread(snapshots.remove_expired)
+
+
+@contextmanager
+def _doing_without_cache() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, state.StateError) as error:
+        warnings.warn(f"The cache of the setup cannot be used: {error}", SandyardWarning, stacklevel=1)
 
 
 async def _run(session: Session) -> None:
