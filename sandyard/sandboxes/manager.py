@@ -1,6 +1,7 @@
 """`SandboxManager`, for programs that need many sandboxes."""
 
 import asyncio
+import atexit
 import math
 import signal
 import threading
@@ -49,7 +50,9 @@ class SandboxManager(Closing):
         self._arriving: dict[Hashable, asyncio.Event] = {}
         self._upkeep: asyncio.Task[None] | None = None
         self._handles_sigterm = False
-        portal.loop().call_soon_threadsafe(self._begin)
+        self._loop = portal.loop()
+        self._loop.call_soon_threadsafe(self._begin)
+        atexit.register(self.close)  # or it would replace the sandboxes that Python's exit closes
 
     @contextmanager
     def lease(self, timeout: Timeout = None) -> Iterator[Sandbox]:
@@ -147,18 +150,24 @@ class SandboxManager(Closing):
             del self._keyed[key]
 
     async def _shut_down(self) -> None:
+        if self._loop is not portal.loop():
+            return  # This is a forked child, and the sandboxes are its parent's.
         if self._upkeep:
             self._upkeep.cancel()
         await asyncio.shield(portal.in_background(self._pool.close()))
         self._keyed.clear()
+        atexit.unregister(self.close)
 
 
 @asynccontextmanager
 async def _waiting_at_most(seconds: float | None) -> AsyncIterator[None]:
+    deadline = asyncio.timeout(seconds)
     try:
-        async with asyncio.timeout(seconds):
+        async with deadline:
             yield
     except TimeoutError:
+        if not deadline.expired():
+            raise
         raise WaitTimeoutError(
             f"No sandbox was to be had in {seconds:g} s. Wait longer, or raise max_sandboxes"
         ) from None

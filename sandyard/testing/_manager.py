@@ -1,0 +1,194 @@
+"""`SandboxManager`: its cap, its keys, its spares, and its end."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from sandyard import Config, ProviderError, SandboxLostError, SandboxManager, SandyardError
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.providers import Provider
+from sandyard.testing._fixtures import Cases
+from sandyard.testing._lifecycle import remove_from_outside
+from sandyard.testing._owners import owner_process, sandboxes_of
+from sandyard.testing._probes import LINGER, PATIENCE, eventually, exists, in_background, output_of, promptly
+
+Manage = Callable[..., SandboxManager]
+Managed = Callable[[], set[str]]
+
+# Each prints a line in mid-command, and another when its `with` block has been left. The process lives on after that,
+# so a sandbox that is gone by then was ended by the manager.
+_OWNERS = {
+    "sync": """
+def main():
+    with SandboxManager(config, warm=1) as manager, manager.lease() as box:
+        manager.get("key")
+        box.run("echo; sleep 600", on_output=lambda chunk: print(flush=True))
+""",
+    "async": """
+async def work():
+    async with SandboxManager(config, warm=1) as manager, manager.alease() as box:
+        await manager.aget("key")
+        await box.arun("echo; sleep 600", on_output=lambda chunk: print(flush=True))
+def main():
+    asyncio.run(work())
+""",
+}
+_REPORTING_ITS_END = """
+import signal
+from sandyard import SandboxManager
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    main()
+except BaseException as error:
+    print(repr(error), signal.getsignal(signal.SIGTERM) == signal.SIG_DFL, flush=True)
+"""
+
+
+class ManagerCases(Cases):
+    @pytest.fixture
+    def managed(self, provider: Provider) -> Managed:
+        """Tell which of the sandboxes that this test started exist now."""
+        earlier = sandboxes_of(provider, os.getpid())
+        return lambda: sandboxes_of(provider, os.getpid()) - earlier
+
+    @pytest.fixture
+    def manage(self, sandbox_config: Config, managed: Managed) -> Iterator[Manage]:
+        """Make managers that last as long as this test, and that must leave nothing."""
+        with ExitStack() as made:
+
+            def manage(**arguments: Any) -> SandboxManager:
+                return made.enter_context(SandboxManager(sandbox_config, **arguments))
+
+            yield manage
+        assert managed() == set()
+
+    def test_manager_keeps_to_its_cap_and_leases_only_fresh_sandboxes(self, manage: Manage, managed: Managed) -> None:
+        manager = manage(max_sandboxes=2, warm=1)
+
+        def use(_: int) -> tuple[str, int]:
+            with manager.lease(PATIENCE) as box:
+                output_of(box, "mkdir /workspace/used")
+                return box.id, len(managed())
+
+        with ThreadPoolExecutor(4) as threads:
+            ids, counts = zip(*threads.map(use, range(4)), strict=True)
+        assert len(set(ids)) == 4
+        assert max(counts) <= 2
+
+    async def test_manager_serves_waiters_in_order_or_until_their_timeout(self, manage: Manage) -> None:
+        manager, served = manage(max_sandboxes=1), []
+
+        async def use(number: int) -> None:
+            async with manager.alease(PATIENCE):
+                served.append(number)
+
+        await manager.aget("holder")
+        waiters = [asyncio.create_task(use(number)) for number in range(3)]
+        with pytest.raises(TimeoutError, match="max_sandboxes"):
+            await manager.aget("impatient", timeout=0.1)
+        assert served == []
+        await manager.arelease("holder")
+        await asyncio.gather(*waiters)
+        assert served == [0, 1, 2]
+
+    def test_manager_has_one_sandbox_for_a_key_until_it_is_released_or_lost(
+        self, manage: Manage, managed: Managed, provider: Provider
+    ) -> None:
+        manager = manage(max_sandboxes=2)
+        with ThreadPoolExecutor(8) as threads:
+            [first] = set(threads.map(manager.get, ["key"] * 8))
+        assert managed() == {first.id}
+        manager.release("key")
+        manager.release("key")
+        assert managed() == set()
+        second = manager.get("key")
+        remove_from_outside(provider, second)
+        third = manager.get("key")
+        assert (output_of(third, "echo new"), managed()) == ("new", {third.id})
+
+    def test_manager_ends_an_idle_sandbox_but_never_a_busy_one(self, manage: Manage, managed: Managed) -> None:
+        manager = manage(idle_timeout=1)
+        spawned = manager.get("spawned").spawn("cat")
+        busy = manager.get("busy")
+        command = in_background(lambda: busy.run(LINGER))
+        idle = manager.get("idle")  # the last to be used, so the others are overdue once it has gone
+        assert len(managed()) == 3
+        eventually(lambda: idle.id not in managed())
+        with pytest.raises(SandboxLostError, match="idle"):
+            idle.run("true")
+        assert not command.done()
+        spawned.close_stdin()
+        assert spawned.wait(PATIENCE).exit_code == 0
+        eventually(lambda: managed() == {busy.id})
+
+    def test_manager_hands_out_a_spare_and_replaces_it_when_used_or_dead(
+        self, manage: Manage, managed: Managed, provider: Provider, tmp_path: Path
+    ) -> None:
+        manager = manage(warm=1, setup=["echo >> /data/ready"], cache_setup=False, mounts={"/data": tmp_path})
+
+        def spare(number: int) -> str:
+            eventually(lambda: (tmp_path / "ready").exists() and len((tmp_path / "ready").read_text()) == number)
+            time.sleep(0.2)  # for the end of the setup to reach the host
+            [id] = managed()
+            return id
+
+        first = spare(1)
+        with manager.lease() as box:
+            assert box.id == first
+            box.write_text("used", "")
+        second = spare(2)
+        portal.run(provider.destroy(second))
+        with manager.lease() as box:
+            assert box.id not in (first, second)
+            assert not exists(box, "used")
+
+    def test_manager_repeats_neither_a_failed_setup_nor_a_command(
+        self, manage: Manage, provider: Provider, tmp_path: Path
+    ) -> None:
+        mounts = {"/data": tmp_path}
+        with pytest.raises(ProviderError, match="exit code 3"):
+            manage(setup=["echo setup >> /data/log; exit 3"], mounts=mounts).get("key")
+        box = manage(mounts=mounts).get("key")
+        command = in_background(lambda: box.run(f"echo command >> /data/log; {LINGER}"))
+        eventually(lambda: "command" in box.read_text("/data/log"))
+        remove_from_outside(provider, box)
+        assert isinstance(command.exception(PATIENCE), SandboxLostError)
+        assert (tmp_path / "log").read_text() == "setup\ncommand\n"
+
+    def test_manager_left_by_an_exception_ends_all_and_wakes_waiters(self, manage: Manage, managed: Managed) -> None:
+        manager = manage(max_sandboxes=1)
+        box = manager.get("holder")
+        waiters = [in_background(lambda: manager.get("waiter")) for _ in range(2)]
+        with pytest.raises(TimeoutError):
+            manager.get("later", timeout=0.1)
+        assert managed() == {box.id}
+        with pytest.raises(KeyError), manager:
+            raise KeyError
+        assert managed() == set()
+        assert [str(waiter.exception(PATIENCE)) for waiter in waiters] == ["The manager is closed"] * 2
+        with pytest.raises(SandyardError, match="closed"):
+            promptly(lambda: manager.get("holder"))
+
+    @pytest.mark.parametrize("face", _OWNERS)
+    @pytest.mark.parametrize(
+        ("stop", "raised"),
+        [(signal.SIGTERM, "SystemExit(143)"), (signal.SIGINT, "KeyboardInterrupt()")],
+        ids=["sigterm", "ctrl_c"],
+    )
+    def test_manager_ends_all_on_a_signal(
+        self, sandbox_config: Config, provider: Provider, face: str, stop: signal.Signals, raised: str
+    ) -> None:
+        with owner_process(sandbox_config, _OWNERS[face] + _REPORTING_ITS_END) as owner:
+            assert owner.stdout
+            assert len(sandboxes_of(provider, owner.pid)) >= 2
+            owner.send_signal(stop)
+            assert promptly(owner.stdout.readline) == f"{raised} True\n"
+            assert sandboxes_of(provider, owner.pid) == set()
