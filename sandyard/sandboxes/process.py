@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
@@ -15,7 +16,11 @@ from sandyard.sandboxes.results import Chunk, Result
 from sandyard.sandboxes.session import Session
 
 _UNREAD_BYTES = 256 << 10
+_UNREAD_BYTES_ONCE_STOPPED = 8 << 20  # more than can be on its way from a process that no longer runs
 _CHUNK_OVERHEAD = 256
+_CTRL_D = b"\x04"
+
+_running: set["Process"] = set()  # The loop holds tasks weakly, and nobody need hold on to a process.
 
 
 class Process:
@@ -31,23 +36,33 @@ class Process:
         self._unread: deque[Chunk] = deque()
         self._unread_size = self._readers = self._waiters = 0
         self._unsent: deque[bytes] = deque()
-        self._input_is_closed = False
+        self._has_terminal = bool(arguments["terminal"])
+        self._input_is_closed = self._is_in_mid_line = self._is_stopped = False
         self._changed = asyncio.Event()
         self._ended = asyncio.create_task(self._run({**arguments, "handle": self._handle, "stdin": True, "keep": None}))
         self._ended.add_done_callback(self._on_end)
+        _running.add(self)
+        session.when_ended(_weakly(self._on_stop))
 
     @on_loop
     async def awrite(self, data: str | bytes) -> None:
         """Send input, waiting while the process is behind in taking it. Raises `BrokenPipeError` once it has ended."""
-        await self._until(lambda: not self._unsent or self._ended.done())
+        data = data.encode() if isinstance(data, str) else bytes(memoryview(data))
+        await self._until(lambda: not self._unsent or self._input_is_closed or self._ended.done())
+        if self._ended.done():
+            self._ended.result()
         if self._input_is_closed or self._ended.done():
             raise BrokenPipeError("The process takes no more input")
-        self._unsent.append(data.encode() if isinstance(data, str) else bytes(data))
-        self._notify()
+        if data:
+            self._is_in_mid_line = not data.endswith((b"\n", b"\r", _CTRL_D))
+            self._unsent.append(data)
+            self._notify()
 
     @on_loop
     async def aclose_stdin(self) -> None:
         """End its input. On a terminal this types Ctrl-D."""
+        if self._has_terminal and self._is_in_mid_line and not self._input_is_closed:
+            self._unsent.append(_CTRL_D)  # There the first one only hands over the line.
         self._input_is_closed = True
         self._notify()
 
@@ -61,7 +76,7 @@ class Process:
         """Wait for its first process to end. After `timeout`, raise `TimeoutError` and leave it running.
 
         The result holds the head and the tail of all the output, read or not. While nobody is iterating, waiting makes
-        room by dropping the oldest unread chunks.
+        room by dropping the oldest unread chunks. An unfinished iteration loses none, so it can hold the process up.
         """
         seconds = None if timeout is None else checked_duration("timeout", timeout)
         self._waiters += 1
@@ -79,6 +94,7 @@ class Process:
         """Kill it and all that it started, and nothing else. Calling it again does nothing."""
         with suppress(SandboxLostError):
             await self._session.tell("kill", handle=self._handle)
+        self._on_stop()
 
     write = blocking(awrite)
     close_stdin = blocking(aclose_stdin)
@@ -129,15 +145,18 @@ class Process:
             self._notify()
 
     async def _on_data(self, stream: int, data: bytes) -> None:
-        await self._until(lambda: self._unread_size < _UNREAD_BYTES or self._may_drop())
-        while self._unread_size >= _UNREAD_BYTES:
+        await self._until(lambda: self._has_room() or self._may_drop())
+        while not self._has_room():
             self._take()
         self._unread.append(self._transcript.chunk(stream, data))
         self._unread_size += len(data) + _CHUNK_OVERHEAD
         self._notify()
 
+    def _has_room(self) -> bool:
+        return self._unread_size < (_UNREAD_BYTES_ONCE_STOPPED if self._is_stopped else _UNREAD_BYTES)
+
     def _may_drop(self) -> bool:
-        return bool(self._waiters and not self._readers)
+        return self._is_stopped or bool(self._waiters and not self._readers)
 
     async def _next(self) -> Chunk | None:
         await self._until(lambda: self._unread or self._ended.done())
@@ -159,7 +178,13 @@ class Process:
 
         portal.loop().call_soon_threadsafe(count)
 
+    def _on_stop(self) -> None:
+        """It was killed or lost. That news comes behind its last output, which must not wait for a reader."""
+        self._is_stopped = True
+        self._notify()
+
     def _on_end(self, task: asyncio.Task[Result]) -> None:
+        _running.discard(self)
         if not task.cancelled():
             task.exception()  # Nobody need wait for a process, so its failure is not to be logged as forgotten.
         self._notify()
@@ -173,7 +198,18 @@ class Process:
             await self._changed.wait()
 
 
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """A callback that does not keep the method's object alive."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if alive := reference():
+            alive()
+
+    return call
+
+
 def checked_size(size: tuple[int, int]) -> tuple[int, int]:
-    if not all(isinstance(count, int) and 0 < count < 1 << 16 for count in size):
+    if len(size) != 2 or not all(isinstance(count, int) and 0 < count < 1 << 16 for count in size):
         raise ConfigError(f"A terminal has from 1 to 65,535 rows and columns, not {size}")
     return size
