@@ -4,10 +4,12 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
+
+from pydantic import Field
 
 from sandyard.sandboxes import bootstrap, portal, state
 from sandyard.sandboxes.audit import Trail
@@ -34,7 +36,7 @@ class Record(state.Stored):
     location: str
     address: dict[str, Any]
     base: str | None
-    key: str
+    key: str = Field(repr=False)
     created: float
     expires: float
     enforcement: dict[str, Literal["hard", "watched", "none"]]
@@ -53,31 +55,32 @@ def records() -> Iterator[Record]:
 
 
 async def create(name: str, config: Config, snapshot: Snapshot | None = None) -> Session:
-    async with state.locked("name", name):
-        if (record := Record.load(_path(name))) and await _is_alive(record):
+    async with _holding(name) as record:
+        if record and await _is_alive(record):
             raise ConfigError(f"name: a sandbox named {name!r} exists. Attach to it, remove it, or choose another name")
         return await _create(name, config, snapshot)
 
 
 async def attach(name: str) -> Session:
     """Raises `SandboxLostError` only if it is certainly gone, and `ProviderError` if it cannot be reached just now."""
-    async with state.locked("name", name):  # which waits for a start that is under way
-        record = Record.load(_path(name))
+    async with _holding(name) as record:
+        pass  # Only a start that is under way is waited for, so a slow attach delays no other.
     return await _attach(name, record)
 
 
 async def attach_or_create(name: str, config: Config) -> Session:
     """However many processes ask at once, one sandbox is made. A passing error never replaces one that exists."""
-    async with state.locked("name", name):
+    async with _holding(name) as record:
         with suppress(SandboxLostError):
-            return await _attach(name, Record.load(_path(name)))
+            # The record has no `env` for the audit log to hide, and these limits are the caller's for each command.
+            limits = {"timeout": config.limits.timeout, "output": config.limits.output}
+            return await _attach(name, record, env=config.env, limits=limits)
         return await _create(name, config, None)
 
 
 async def destroy(name: str, id: str | None = None) -> bool:
     """Return whether there was one. With `id`, a later sandbox of the same name is left alone."""
-    async with state.locked("name", name):
-        record = Record.load(_path(name))
+    async with _holding(name) as record:
         if record is None or id not in (None, record.id):
             return False
         await _remove(record, "it was destroyed")
@@ -85,12 +88,19 @@ async def destroy(name: str, id: str | None = None) -> bool:
 
 
 async def remove_if_ended(name: str) -> bool:
-    async with state.locked("name", name):
-        record = Record.load(_path(name))
+    async with _holding(name) as record:
         if record is None or await _is_alive(record):
             return False
         await _remove(record)
         return True
+
+
+@asynccontextmanager
+async def _holding(name: str) -> AsyncIterator[Record | None]:
+    """Yield the record of a name, which no other task or process changes until the block ends."""
+    path = _path(name)
+    async with state.locked("name", name):
+        yield Record.load(path)
 
 
 async def _create(name: str, config: Config, snapshot: Snapshot | None) -> Session:
@@ -114,18 +124,23 @@ async def _create(name: str, config: Config, snapshot: Snapshot | None) -> Sessi
             enforcement=dict(session.enforcement),
             settings=settings,
         )
-        await portal.in_thread(lambda: record.save(_path(name)))
-        # Until this call it ends with its owner, so no sandbox lives on without a record.
-        await session.tell("stay")
+        try:
+            await portal.in_thread(lambda: record.save(_path(name)))
+            # Until this call it ends with its owner, so no sandbox lives on without a record.
+            await session.tell("stay")
+        except BaseException:
+            _path(name).unlink(missing_ok=True)
+            raise
     session.is_shared = True
     return session
 
 
-async def _attach(name: str, record: Record | None) -> Session:
+async def _attach(name: str, record: Record | None, **fields: Any) -> Session:
     if record is None:
         raise SandboxLostError(f"There is no sandbox named {name!r}. `sandyard ls` shows those that exist")
     if record.has_expired:
         raise SandboxLostError(f"Sandbox {name} is gone: its ttl ended")
+    config = record.config().merge(**fields)
     try:
         instance = await (await _provider(record)).attach(record.id, record.address)
         await _present_key(instance, record)
@@ -134,7 +149,7 @@ async def _attach(name: str, record: Record | None) -> Session:
             raise
         raise SandboxLostError(f"Sandbox {name} is gone: it was removed, or its machine was restarted") from None
     instance.base = record.base
-    session = Session(record.id, record.provider, record.config(), record.enforcement, instance, name, record.expires)
+    session = Session(record.id, record.provider, config, record.enforcement, instance, name, record.expires)
     session.is_shared = True
     return session
 
@@ -163,9 +178,11 @@ async def _is_alive(record: Record) -> bool:
 
 
 async def _remove(record: Record, reason: str = "it was found gone") -> None:
-    provider = load_provider(record.provider, record.config())
-    if not record.has_expired or await provider.location() == record.location:  # Elsewhere, it has ended by itself.
+    try:
         await (await _provider(record)).destroy(record.id)
+    except ProviderError:
+        if not record.has_expired:  # Otherwise it has ended by itself, and must not keep its name taken.
+            raise
     _path(record.name).unlink(missing_ok=True)
     Trail(record.id, record.name, record.provider).record(
         "end", reason="its ttl ended" if record.has_expired else reason
@@ -182,6 +199,6 @@ async def _provider(record: Record) -> Provider:
 
 
 def _path(name: str) -> Path:
-    if not _NAME.fullmatch(name):
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ConfigError(f"name: {name!r:.80} must be 1 to 63 letters, digits, '_', '.' and '-', the first not a sign")
     return state.folder("sandboxes") / f"{name}.json"

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict
 from sandyard.sandboxes import paths
 from sandyard.sandboxes.errors import SandyardError, SandyardWarning
 
-_DRAFT_PREFIX = ".draft-"
+DRAFT_PREFIX = ".draft-"
 _DRAFT_LIFETIME = 86400
 _LOCK_POLL_SECONDS = 0.02
 
@@ -77,7 +77,7 @@ def folder(name: str) -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write a file that takes the place of `path`, whole, when the block ends well, and is dropped otherwise."""
-    descriptor, draft = tempfile.mkstemp(prefix=_DRAFT_PREFIX, dir=path.parent)
+    descriptor, draft = tempfile.mkstemp(prefix=DRAFT_PREFIX, dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
             yield file
@@ -100,6 +100,8 @@ async def locked(kind: str, key: str) -> AsyncIterator[None]:
             lock.acquire(blocking=False)
         except Timeout:
             await asyncio.sleep(_LOCK_POLL_SECONDS)
+        except OSError as error:
+            raise _unusable(error) from error
     try:
         yield
     finally:
@@ -112,7 +114,7 @@ def digest(*facts: object) -> str:
 
 
 def remove_abandoned_drafts() -> None:
-    for draft in paths.state_folder().glob(f"*/{_DRAFT_PREFIX}*"):
+    for draft in paths.state_folder().glob(f"*/{DRAFT_PREFIX}*"):
         with suppress(FileNotFoundError):
             if draft.stat().st_mtime < time.time() - _DRAFT_LIFETIME:
                 draft.unlink()

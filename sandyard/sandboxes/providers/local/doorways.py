@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,16 +9,22 @@ from pathlib import Path
 from sandyard.sandboxes import paths, state
 
 _FOLDER = "sockets"
-_SETTLED_SECONDS = 5  # A socket also refuses callers in the moment before it listens.
 
 
 @contextmanager
 def listening(id: str) -> Iterator[int]:
     """Yield the descriptor of a new socket, for a guest to inherit. The guest never sees the folder."""
-    with socket.socket(socket.AF_UNIX) as listener, _address(id) as address:
+    draft = state.DRAFT_PREFIX + id
+    with socket.socket(socket.AF_UNIX) as listener, _address(draft) as address:
         listener.bind(address)
         listener.listen()
-        yield listener.fileno()
+        # It gets its name only once it listens, so a socket that refuses callers is certainly dead.
+        _folder().joinpath(draft).rename(_folder() / id)
+        try:
+            yield listener.fileno()
+        except BaseException:
+            remove_socket(id)
+            raise
 
 
 def connect(id: str) -> socket.socket:
@@ -40,13 +45,12 @@ def remove_socket(id: str) -> None:
 
 
 def remove_dead_sockets() -> None:
-    for path in _folder().glob("*"):
+    for path in _folder().glob("[!.]*"):
         with suppress(OSError):
             try:
                 connect(path.name).close()
             except ConnectionRefusedError:
-                if path.stat().st_mtime < time.time() - _SETTLED_SECONDS:
-                    path.unlink()
+                path.unlink()
 
 
 def _folder() -> Path:

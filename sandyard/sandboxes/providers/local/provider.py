@@ -21,6 +21,7 @@ from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Pl
 from sandyard.sandboxes.providers.local import bubblewrap, cgroups
 from sandyard.sandboxes.providers.local.doorways import connect, listening, remove_dead_sockets, remove_socket
 from sandyard.sandboxes.sockets import SocketStream
+from sandyard.sandboxes.state import StateError
 
 _TAG = "sandyard-guest"  # ends the command line, with the id, owner and expiry, for any process to find
 _EXIT_SECONDS = 2
@@ -57,7 +58,7 @@ class LocalProvider(Provider):
                 tags = [_TAG, plan.id, plan.owner.label, str(plan.expires if plan.is_named else "-")]
                 command = [*cgroup.launcher, *bubblewrap.command(plan, cgroup.views), *tags]
                 instance = _LocalInstance(plan, command, cgroup, doorway)
-        except OSError as error:
+        except (OSError, StateError) as error:
             await cgroup.remove()
             raise ProviderError(f"Cannot start bubblewrap: {error}") from error
         enforce = [name for name, how in enforcement.items() if how == "watched"]
@@ -80,24 +81,24 @@ class LocalProvider(Provider):
             raise ProviderError(f"Cannot connect to sandbox {id}: {error.strerror}") from error
 
     async def list(self) -> list[Listing]:
-        return [listing for _, listing in _running()]
+        try:
+            return [listing for _, listing in _running()]
+        except OSError as error:  # An empty list would have live sandboxes taken for gone.
+            raise ProviderError(f"Cannot list the local sandboxes: {error.strerror}") from error
 
     async def destroy(self, id: str) -> None:
         for pid, listing in _running():
             if listing.id == id:
                 await _kill(pid)
         remove_socket(id)
-        self._sweep_cgroups()
+        await cgroups.find().of(id).remove()  # Its creator may be gone, or exit before it gets to that.
 
     async def sweep(self) -> builtins.list[str]:
         removed = await super().sweep()
         remove_dead_sockets()
-        self._sweep_cgroups()
-        return removed
-
-    def _sweep_cgroups(self) -> None:
         if sys.platform == "linux":
             cgroups.find().sweep()
+        return removed
 
 
 class _Connection(Instance):
@@ -155,11 +156,14 @@ class _LocalInstance(_Connection):
 
 
 def _running() -> Iterator[tuple[int, Listing]]:
-    """The outer bubblewrap of each sandbox. Code inside can copy its command line, but not its pid namespace."""
+    """The outer bubblewrap of each sandbox. Code inside can copy its command line, but not its pid namespace.
+
+    Any process of the host can copy both, so an id, which goes into paths, counts only if it is a plain word.
+    """
     for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, ValueError):
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError, ValueError):
             tag, id, owner, expires = os.fsdecode((process / "cmdline").read_bytes()).split("\0")[-5:-1]
-            if tag == _TAG and os.readlink(process / "ns/pid") == os.readlink("/proc/self/ns/pid"):
+            if tag == _TAG and id.isalnum() and os.readlink(process / "ns/pid") == os.readlink("/proc/self/ns/pid"):
                 yield int(process.name), Listing(id, Owner.parse(owner), None if expires == "-" else float(expires))
 
 
