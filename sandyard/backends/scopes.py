@@ -16,7 +16,7 @@ from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError
 from sandyard.sandboxes.guest.tree import Tree
 from sandyard.sandboxes.sandbox import Sandbox
-from sandyard.sandboxes.threads import ThreadSandbox
+from sandyard.sandboxes.threads import CLOSED, ThreadSandbox
 
 _IDLE_CONNECTION_SECONDS = 300
 
@@ -75,7 +75,7 @@ class ThreadScope:
 
     def tenant(self, thread_id: object = None) -> Tenant:
         if self._is_closed:
-            raise SandyardError("The backend is closed")
+            raise SandyardError(CLOSED)
         key = _running_thread() if thread_id is None else str(thread_id)
         if key not in self._threads:
             # Dropping a thread closes its connection. Its sandbox stays, and is found again when it is next needed.
@@ -95,19 +95,27 @@ class _Thread:
         self.trail = Trail(None, sandbox.name, sandbox.config.provider, sandbox.config.env.values())
         self.mounts = open_mounts(sandbox.config)
         self.last_used = time.monotonic()
-        self.take_notice = sandbox.take_notice
+        self.take_notice, self.disconnect = sandbox.take_notice, sandbox.close
         self._sandbox = sandbox
         self._box: Sandbox | None = None
+        self._users = 0
 
     @asynccontextmanager
     async def using(self) -> AsyncIterator[Sandbox]:
-        box = await self._connect()
+        self._users += 1
         try:
-            yield box
-        except SandboxLostError:
-            await self._connect()
-            notice = await self.take_notice() or "The sandbox and its files are still there."
-            raise SandyardError(f"The call was cut off, perhaps half done, and was not repeated. {notice}") from None
+            box = await self._connect()
+            try:
+                yield box
+            except SandboxLostError:
+                fate = await self._fate_of(box)
+                raise SandyardError(f"The call was cut off, perhaps half done, and was not repeated. {fate}") from None
+        finally:
+            self._users -= 1
+
+    def is_idle(self) -> bool:
+        unused_for = 0 if self._users else time.monotonic() - self.last_used
+        return min(unused_for, self._box._session.idle_seconds if self._box else unused_for) > _IDLE_CONNECTION_SECONDS
 
     async def _connect(self) -> Sandbox:
         session = await self._sandbox.session()
@@ -115,13 +123,15 @@ class _Thread:
             self._box, self.trail = Sandbox(session), session.trail
         return self._box
 
-    def is_idle(self) -> bool:
-        unused_for = time.monotonic() - self.last_used
-        return min(unused_for, self._box._session.idle_seconds if self._box else unused_for) > _IDLE_CONNECTION_SECONDS
-
-    async def disconnect(self) -> None:
-        if self._box:
-            await self._box.aclose()
+    async def _fate_of(self, box: Sandbox) -> str:
+        """Find out whether the sandbox was lost, or only the connection to it."""
+        try:
+            if (await self._connect()).id == box.id:
+                return "The sandbox and its files are still there."
+        except SandyardError as error:
+            return str(error)
+        # Of calls that are cut off together, only one gets the notice.
+        return await self.take_notice() or "Its sandbox has been replaced by a new one."
 
 
 def open_mounts(config: Config) -> dict[str, HostFiles]:

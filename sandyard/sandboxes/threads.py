@@ -1,17 +1,23 @@
 """The sandbox of one conversation thread: found again by later processes, and replaced, with a notice, when lost."""
 
 import asyncio
+import os
 import re
+import sys
 import time
 from pathlib import Path
 
 from sandyard.sandboxes import named, portal, state
 from sandyard.sandboxes.config import Config, Mount
+from sandyard.sandboxes.errors import ConfigError, SandyardError
 from sandyard.sandboxes.launch import retried
 from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER
 from sandyard.sandboxes.session import Session
 
-_PLAIN_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
+CLOSED = "The backend is closed"
+
+# Elsewhere than on Linux, `Ann` and `ann` are usually one folder.
+_PLAIN_ID = re.compile(r"[a-z0-9_][a-z0-9_-]{0,63}", re.ASCII | re.IGNORECASE if sys.platform == "linux" else 0)
 _REMEMBERED_SECONDS = 90 * 86400
 
 # A sandbox serves a thread only under the settings that decide what it holds and what it can reach.
@@ -29,36 +35,67 @@ class ThreadSandbox:
     """Lives on the background loop. Nothing starts until `session` is called."""
 
     def __init__(self, thread_id: str, template: Config) -> None:
-        self.config = template.merge(mounts={point: _for_thread(m, thread_id) for point, m in template.mounts.items()})
+        self.config = _for_thread(template, thread_id)
         identity = template.model_dump(mode="json", include=_IDENTITY, exclude_defaults=True)
         self.name = f"thread-{state.digest(thread_id, identity)}"
-        self.current: Session | None = None
+        self._current: Session | None = None
         self._memory_key = state.digest(thread_id, identity.get("mounts"))
-        self._is_news = False
-        self._opening = asyncio.Lock()
+        self._is_news = self._is_closed = False
+        self._turn = asyncio.Lock()
+        self._opening: asyncio.Task[Session] | None = None
 
     async def session(self) -> Session:
-        async with self._opening:
-            if not (self.current and await self.current.is_healthy()):
-                session = await retried(lambda: named.attach_or_create(self.name, self.config))
-                self.current, known = session, _Whereabouts.load(self._path())
-                self._is_news = known is not None and known.sandboxes.get(self.name) != session.id
-                if known is None:
-                    await self._remember(session)
-            self.current.touch()
-            return self.current
+        """A connection that has just answered. After `close` there is none, also for a call that was waiting."""
+        async with self._turn:
+            session = self._current if self._current and await self._current.is_healthy() else None
+            if not (session or self._is_closed):
+                session = await self._open_unless_closed()
+            if self._is_closed or not session:
+                raise SandyardError(CLOSED)
+            return session
+
+    async def close(self) -> None:
+        """Disconnect, and leave the sandbox for a later process. One that is still starting is given up."""
+        self._is_closed = True
+        if self._opening:
+            self._opening.cancel()
+        async with self._turn:
+            if self._current:
+                await self._current.close()
 
     async def take_notice(self) -> str | None:
         """What the model must be told before it goes on, once. A notice that nobody took waits for a later process."""
-        if not (self._is_news and self.current):
+        if not (self._is_news and self._current):
             return None
         self._is_news = False
-        await self._remember(self.current)
+        await self._remember(self._current)
         kept = f" Files under {', '.join(self.config.mounts)} are intact." if self.config.mounts else ""
         return (
             "The previous sandbox was lost (it expired, was removed or had its settings changed); this is a new one. "
             f"Its files, installed packages and background processes were lost with it.{kept} Recreate what you need."
         )
+
+    async def _open_unless_closed(self) -> Session | None:
+        """In a task of its own, so that `close` can cancel the start without cancelling the agent's run."""
+        self._opening = asyncio.create_task(self._open())
+        try:
+            return await self._opening
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            return None
+
+    async def _open(self) -> Session:
+        session = await retried(lambda: named.attach_or_create(self.name, self.config))
+        try:
+            known = _Whereabouts.load(self._path())
+            if known is None:
+                await self._remember(session)
+        except BaseException:
+            await session.close()
+            raise
+        self._current, self._is_news = session, known is not None and known.sandboxes.get(self.name) != session.id
+        return session
 
     async def _remember(self, session: Session) -> None:
         async with state.locked("thread", self._memory_key):
@@ -83,5 +120,18 @@ def forget_old(now: float) -> None:
             (folder / f"{key}.json").unlink(missing_ok=True)
 
 
-def _for_thread(mount: Mount, thread_id: str) -> Mount:
-    return Mount(str(mount.source).replace(THREAD_PLACEHOLDER, folder_name(thread_id)), mount.read_only)
+def _for_thread(template: Config, thread_id: str) -> Config:
+    private = {
+        point: Mount(str(mount.source).replace(THREAD_PLACEHOLDER, folder_name(thread_id)), mount.read_only)
+        for point, mount in template.mounts.items()
+        if THREAD_PLACEHOLDER in str(mount.source)
+    }
+    common = [Path(os.path.realpath(mount.source)) for point, mount in template.mounts.items() if point not in private]
+    for point, mount in private.items():
+        if any(source.is_relative_to(os.path.realpath(mount.source)) for source in common):
+            raise ConfigError(
+                f'mounts."{point}": the id of this thread names a folder that all threads share. Use another id, or '
+                f"give {THREAD_PLACEHOLDER} a parent folder of its own"
+            )
+    # A setup that saw private files can serve no other thread, so a cache would only grow by an archive for each.
+    return template.merge(mounts=private, cache_setup=False) if private else template
