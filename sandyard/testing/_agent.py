@@ -1,15 +1,23 @@
 """A stock deep agent on a scripted model, to see a backend as a model does."""
 
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 from deepagents import create_deep_agent
 from deepagents.backends.protocol import BackendProtocol
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import Field
 
 ToolCall = tuple[str, dict[str, Any]]
+
+GO = {"messages": "Go."}
 
 
 class ScriptedModel(BaseChatModel):
@@ -28,7 +36,10 @@ class ScriptedModel(BaseChatModel):
 
     async def drive(self, backend: BackendProtocol) -> None:
         """Run an agent on this backend until the calls are used up."""
-        await create_deep_agent(model=self, backend=backend).ainvoke({"messages": [HumanMessage("Go.")]})
+        await self.agent(backend).ainvoke(GO)
+
+    def agent(self, backend: BackendProtocol, **options: Any) -> Runnable[Any, Any]:
+        return create_deep_agent(model=self, backend=backend, **options)
 
     def bind_tools(self, *args: Any, **kwargs: Any) -> Self:
         return self
@@ -42,3 +53,30 @@ class ScriptedModel(BaseChatModel):
         turn = len(self.tool_results)
         calls = [{"name": name, "args": arguments, "id": f"call{turn}"} for name, arguments in self.calls[turn:][:1]]
         return ChatResult(generations=[ChatGeneration(message=AIMessage("" if calls else "Done.", tool_calls=calls))])
+
+
+def shell(command: str) -> ToolCall:
+    return "execute", {"command": command}
+
+
+def on_thread(thread_id: object) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread_id}}
+
+
+def converse(backend: BackendProtocol, thread_id: object, *calls: ToolCall) -> list[str]:
+    """Make these calls in one run on a thread, and return what the model is shown for each."""
+    model = ScriptedModel(calls=list(calls))
+    model.agent(backend).invoke(GO, on_thread(thread_id))
+    return model.tool_results
+
+
+@contextmanager
+def checkpoints_in(file: Path) -> Iterator[InMemorySaver]:
+    """A checkpointer that goes on from where an earlier process left this file."""
+    saver = InMemorySaver()
+    tables = {name: table for name, table in vars(saver).items() if isinstance(table, dict)}
+    if file.exists():
+        for name, rows in pickle.loads(file.read_bytes()).items():
+            tables[name].update(rows)
+    yield saver
+    file.write_bytes(pickle.dumps({name: dict(table) for name, table in tables.items()}))

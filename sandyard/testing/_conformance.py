@@ -7,13 +7,17 @@ from sandyard.testing._hostile import HostileCases
 from sandyard.testing._lifecycle import LifecycleCases
 from sandyard.testing._limits import LimitCases
 from sandyard.testing._mounts import MountCases
+from sandyard.testing._named import NamedCases
 from sandyard.testing._stress import StressCases
+from sandyard.testing._threads import ThreadCases
 from sandyard.testing._tools import ToolCases
 from sandyard.testing._transfer import TransferCases
 
 
 class ConformanceSuite(
     StressCases,
+    ThreadCases,
+    NamedCases,
     LifecycleCases,
     HostileCases,
     LimitCases,

@@ -13,7 +13,7 @@ from sandyard.backends import create_backend
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.providers import Instance, Plan, Provider
 from sandyard.testing._fixtures import Cases, Start
-from sandyard.testing._owners import MOMENTS, owner_process, sandboxes_of
+from sandyard.testing._owners import MOMENTS, kill, let_exit, owner_process, sandboxes_of
 from sandyard.testing._probes import LINGER, PATIENCE, Listener, eventually, in_background, output_of, promptly
 
 NewSandboxes = Callable[[], set[str]]
@@ -30,23 +30,20 @@ class LifecycleCases(Cases):
     def test_s1_sandbox_ends_with_a_killed_owner(self, box: Sandbox, provider: Provider, moment: str) -> None:
         with owner_process(box.config.merge(provider=box.provider), MOMENTS[moment]) as owner:
             assert len(sandboxes_of(provider, owner.pid)) == 1
-            owner.kill()
-            owner.wait()
+            kill(owner)
             eventually(lambda: not sandboxes_of(provider, owner.pid))
         assert output_of(box, "echo untouched") == "untouched"
 
     def test_s1_sandbox_ends_when_its_owner_exits_without_closing(self, box: Sandbox, provider: Provider) -> None:
         with owner_process(box.config, MOMENTS["idle"]) as owner:
             assert len(sandboxes_of(provider, owner.pid)) == 1
-            owner.communicate(timeout=PATIENCE)
-            assert owner.returncode == 0
+            let_exit(owner)
             eventually(lambda: not sandboxes_of(provider, owner.pid))
 
     def test_s1_sweep_removes_only_what_dead_owners_left(self, box: Sandbox, provider: Provider) -> None:
         with owner_process(box.config, MOMENTS["idle"]) as living, owner_process(box.config, MOMENTS["idle"]) as dead:
             assert len(sandboxes_of(provider, dead.pid)) == 1
-            dead.kill()
-            dead.wait()
+            kill(dead)
             portal.run(provider.sweep())
             eventually(lambda: not sandboxes_of(provider, dead.pid))
             assert len(sandboxes_of(provider, living.pid)) == 1
@@ -78,10 +75,12 @@ class LifecycleCases(Cases):
         self, start: Start, new_sandboxes: NewSandboxes, tmp_path: Path
     ) -> None:
         setup = ["touch /data/before", "echo out$((6 * 7)); echo err$((6 * 7)) >&2; exit 3", "touch /data/after"]
-        with pytest.raises(ProviderError, match=r"(?s)out42.*err42"):
-            start(setup=setup, mounts={"/data": tmp_path})
-        assert os.listdir(tmp_path) == ["before"]
-        assert new_sandboxes() == set()
+        for _ in range(2):  # What a failed setup left must not be cached.
+            with pytest.raises(ProviderError, match=r"(?s)out42.*err42"):
+                start(setup=setup, mounts={"/data": tmp_path})
+            assert os.listdir(tmp_path) == ["before"]
+            assert new_sandboxes() == set()
+            (tmp_path / "before").unlink()
 
     def test_s2_stuck_setup_times_out_and_leaves_nothing(self, start: Start, new_sandboxes: NewSandboxes) -> None:
         with pytest.raises(ProviderError, match="timeout"):
@@ -89,7 +88,7 @@ class LifecycleCases(Cases):
         assert new_sandboxes() == set()
 
     def test_s2_setup_runs_once_in_order_as_commands_do(self, start: Start) -> None:
-        box = start(setup=['echo "$GIVEN" >> log', "id -u >> log"], env={"GIVEN": "first"})
+        box = start(setup=['echo "$GIVEN" >> log', "id -u >> log"], env={"GIVEN": "first"}, cache_setup=False)
         uid = output_of(box, "id -u")
         assert box.read_text("/workspace/log") == f"first\n{uid}\n"
 

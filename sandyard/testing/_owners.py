@@ -4,11 +4,24 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
 
 from sandyard import Config
-from sandyard.sandboxes import portal
+from sandyard.sandboxes import named, portal
 from sandyard.sandboxes.providers import Provider
+from sandyard.testing._probes import PATIENCE, promptly
 
+STALL_BEFORE_THE_GUEST = """
+provider = type(load_provider(config.provider, config))
+create = provider.create
+async def create_and_stall(self, plan):
+    instance = await create(self, plan)
+    print(flush=True)
+    await asyncio.sleep(600)
+provider.create = create_and_stall
+"""
 # A program for each moment at which an owner may die. It prints a line on getting there.
 MOMENTS = {
     "idle": "box = Sandbox.start(config); print(flush=True)",
@@ -18,16 +31,7 @@ box = Sandbox.start(config)
 if os.fork():
     print(flush=True)
 """,
-    "before_the_guest_is_sent": """
-provider = type(load_provider(config.provider, config))
-create = provider.create
-async def create_and_stall(self, plan):
-    instance = await create(self, plan)
-    print(flush=True)
-    await asyncio.sleep(600)
-provider.create = create_and_stall
-Sandbox.start(config)
-""",
+    "before_the_guest_is_sent": f"{STALL_BEFORE_THE_GUEST}Sandbox.start(config)",
 }
 # Each process ends with its standard input, so none outlives the test.
 _PROGRAM = """
@@ -58,3 +62,35 @@ def owner_process(config: Config, program: str) -> Iterator[subprocess.Popen[str
             yield owner
         finally:
             owner.kill()
+
+
+def tell(owner: subprocess.Popen[str]) -> None:
+    """Let a program go on that waits in `input()`."""
+    print(file=owner.stdin, flush=True)
+
+
+def next_line(owner: subprocess.Popen[str]) -> str:
+    assert owner.stdout
+    return promptly(owner.stdout.readline).removesuffix("\n")
+
+
+def let_exit(owner: subprocess.Popen[str]) -> None:
+    owner.communicate(timeout=PATIENCE)
+    assert owner.returncode == 0
+
+
+def kill(owner: subprocess.Popen[str]) -> None:
+    owner.kill()
+    owner.wait()
+
+
+@contextmanager
+def state_in(folder: Path) -> Iterator[Path]:
+    """Keep state in this folder, also in new processes. Every named sandbox that it knows ends with the block."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SANDYARD_HOME", str(folder))
+        try:
+            yield folder
+        finally:
+            for record in list(named.records()):
+                portal.run(named.destroy(record.name))

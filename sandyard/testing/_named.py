@@ -1,0 +1,332 @@
+"""Named sandboxes and S7: they outlive their creator, serve many processes, and end with their ttl or on request."""
+
+import asyncio
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from sandyard import Config, ConfigError, Sandbox, SandboxLostError, SandyardError
+from sandyard.sandboxes import named, paths, portal
+from sandyard.sandboxes.providers import Provider
+from sandyard.sandboxes.session import Session
+from sandyard.testing._fixtures import Cases
+from sandyard.testing._owners import (
+    STALL_BEFORE_THE_GUEST,
+    kill,
+    let_exit,
+    next_line,
+    owner_process,
+    sandboxes_of,
+    state_in,
+    tell,
+)
+from sandyard.testing._probes import (
+    LINGER,
+    PATIENCE,
+    REPORT_AND_LINGER,
+    Listener,
+    eventually,
+    in_background,
+    is_running,
+    output_of,
+    promptly,
+    python,
+    reported_pid,
+    start_daemon,
+)
+
+NAME = "etl"  # Each case has a state folder, and so names, of its own.
+
+_CREATE = f"""
+box = Sandbox.start(config, name={NAME!r})
+box.write_text("pid", box.run("{LINGER} & echo pid=$!").stdout)
+print(flush=True)
+"""
+_ATTACH_AND_RUN = f"""
+box = Sandbox.attach({NAME!r})
+print(flush=True)
+box.run({REPORT_AND_LINGER!r}, on_output=lambda chunk: print(chunk.text, end="", flush=True))
+"""
+_CREATE_WHEN_TOLD = f"""
+print(flush=True)
+input()
+try:
+    print(Sandbox.start(config, name={NAME!r}).id, flush=True)
+except ValueError as error:
+    print(error, flush=True)
+"""
+_UNFINISHED_STARTS = {
+    "before_the_guest_is_sent": f"{STALL_BEFORE_THE_GUEST}Sandbox.start(config, name={NAME!r})",
+    "during_the_setup": f"""
+import threading, time
+threading.Thread(target=lambda: Sandbox.start(config, name={NAME!r}, setup=["touch /data/begun; {LINGER}"])).start()
+while not (config.mounts["/data"].source / "begun").exists():
+    time.sleep(0.01)
+print(flush=True)
+""",
+    "once_it_is_recorded": f"""
+from sandyard.sandboxes.session import Session
+async def stall(self, operation):
+    print(flush=True)
+    await asyncio.sleep(600)
+Session.tell = stall
+Sandbox.start(config, name={NAME!r})
+""",
+}
+# Prints the guest's answer to a key that it reads from standard input.
+_KNOCK = """
+import socket, sys
+door = socket.socket(socket.AF_UNIX)
+try:
+    door.connect({address!r})
+except FileNotFoundError:
+    sys.exit("out of reach")
+door.sendall(sys.stdin.buffer.read())
+sys.exit("admitted" if door.recv(1) else "refused")
+"""
+
+
+class OwnState(Cases):
+    @pytest.fixture
+    def lasting(self, box: Sandbox, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Config]:
+        """Settings for named sandboxes, which end with the test, or soon after should the test run be killed."""
+        with state_in(tmp_path_factory.mktemp("state")):
+            yield box.config.merge(provider=box.provider, ttl="5m")
+
+
+class NamedCases(OwnState):
+    @pytest.mark.parametrize("end", [let_exit, kill])
+    def test_named_sandbox_outlives_its_creator_and_sweeps(
+        self, lasting: Config, provider: Provider, tmp_path: Path, end: Callable[[subprocess.Popen[str]], None]
+    ) -> None:
+        with owner_process(lasting, _CREATE) as creator:
+            [id] = sandboxes_of(provider, creator.pid)
+            end(creator)
+        _sweep(provider)
+        with state_in(tmp_path):
+            _sweep(provider)
+        with Sandbox.attach(NAME) as box:
+            assert (box.id, box.name, box.provider) == (id, NAME, provider.name)
+            assert is_running(box, reported_pid(box.read_text("pid")))
+            assert _traces(provider, id)
+            box.destroy()
+        assert _traces(provider, id) == []
+
+    def test_named_sandbox_serves_several_processes_and_stops_the_commands_of_one_that_dies(
+        self, lasting: Config
+    ) -> None:
+        with (
+            Sandbox.start(lasting, name=NAME) as box,
+            owner_process(lasting, _ATTACH_AND_RUN) as first,
+            owner_process(lasting, _ATTACH_AND_RUN) as second,
+        ):
+            of_first, of_second = (reported_pid(next_line(process)) for process in (first, second))
+            assert is_running(box, of_first)
+            kill(first)
+            eventually(lambda: not is_running(box, of_first))
+            assert is_running(box, of_second)
+
+    @pytest.mark.parametrize("closer", ["creator", "visitor"])
+    def test_named_close_stops_only_the_running_commands_of_its_connection(self, lasting: Config, closer: str) -> None:
+        with Sandbox.start(lasting, name=NAME) as creator, Sandbox.attach(NAME) as visitor:
+            leaving, staying = (creator, visitor) if closer == "creator" else (visitor, creator)
+            daemon, stopped, spared = start_daemon(leaving), Listener(), Listener()
+            cut_off = in_background(lambda: leaving.run(REPORT_AND_LINGER, on_output=stopped))
+            in_background(lambda: staying.run(REPORT_AND_LINGER, on_output=spared))
+            pid, other = reported_pid(stopped.first_line()), reported_pid(spared.first_line())
+            assert is_running(staying, pid)
+            leaving.close()
+            leaving.close()
+            assert "attach" in str(cut_off.exception(PATIENCE))
+            eventually(lambda: not is_running(staying, pid))
+            assert is_running(staying, other)
+            assert is_running(staying, daemon)
+
+    def test_named_sandbox_keeps_its_settings_for_whoever_attaches(self, lasting: Config, tmp_path: Path) -> None:
+        fields: dict[str, Any] = {"env": {"GIVEN": "value"}, "workdir": "/job", "limits": {"output": "4k"}}
+        data = os.urandom(3 << 20)
+        with Sandbox.start(lasting, name=NAME, mounts={"/data": tmp_path}, **fields) as creator:
+            enforcement = dict(creator.enforcement)
+        with Sandbox.attach(NAME) as box:
+            assert box.enforcement == enforcement
+            assert output_of(box, 'echo "$GIVEN" > /data/out; pwd') == "/job"
+            assert box.run("seq 5000").truncated
+            box.write_bytes("large", data)
+            assert box.read_bytes("/job/large") == data
+        assert (tmp_path / "out").read_text() == "value\n"
+
+    def test_named_destroy_works_twice_from_another_process(self, lasting: Config, provider: Provider) -> None:
+        program = f"box = Sandbox.attach({NAME!r}); box.destroy(); box.destroy(); print(flush=True)"
+        with Sandbox.start(lasting, name=NAME) as box:
+            assert _traces(provider, box.id)
+            with owner_process(lasting, program):
+                assert _traces(provider, box.id) == []
+            with pytest.raises(SandboxLostError):
+                promptly(lambda: box.run("true"))
+        with pytest.raises(SandboxLostError, match="no sandbox named"):
+            Sandbox.attach(NAME)
+        with Sandbox.start(lasting, name=NAME) as successor:
+            box.destroy()
+            assert output_of(successor, "echo untouched") == "untouched"
+
+    def test_named_destroy_leaves_no_trace_and_no_descriptor(self, lasting: Config, provider: Provider) -> None:
+        def descriptors_after_a_life() -> int:
+            with Sandbox.start(lasting, name=NAME) as box, Sandbox.attach(NAME) as visitor:
+                start_daemon(visitor)
+                assert _traces(provider, box.id)
+                box.destroy()
+                assert _traces(provider, box.id) == []
+            return len(os.listdir("/dev/fd"))
+
+        at_first = descriptors_after_a_life()  # which may leave a connection in the provider's own pool
+        descriptors_after_a_life()
+        descriptors_after_a_life()
+        eventually(lambda: len(os.listdir("/dev/fd")) <= at_first)
+
+    def test_named_name_is_in_use_for_as_long_as_its_sandbox_lives(self, lasting: Config, provider: Provider) -> None:
+        with Sandbox.start(lasting, name=NAME) as box:
+            with pytest.raises(ConfigError, match=f"{NAME}.* exists"):
+                Sandbox.start(lasting, name=NAME)
+            assert output_of(box, "echo untouched") == "untouched"
+            portal.run(provider.destroy(box.id))
+        with pytest.raises(SandboxLostError, match="is gone"):
+            Sandbox.attach(NAME)
+        with Sandbox.start(lasting, name=NAME) as successor:
+            assert successor.id != box.id
+
+    def test_named_bad_names_are_refused(self, lasting: Config) -> None:
+        names: list[Any] = ["", " ", ".", "..", "../up", "a/b", "/a", "-rf", "a\n", "a\0", "数据", "a" * 64, 7, b"a"]
+        for name in names:
+            with pytest.raises(ConfigError, match="name: "):
+                Sandbox.start(lasting, name=name)
+            with pytest.raises(ConfigError, match="name: "):
+                Sandbox.attach(name)
+
+    def test_named_one_of_two_racing_creators_wins(self, lasting: Config, provider: Provider) -> None:
+        with owner_process(lasting, _CREATE_WHEN_TOLD) as one, owner_process(lasting, _CREATE_WHEN_TOLD) as other:
+            tell(one)
+            tell(other)
+            answers = {next_line(one), next_line(other)}
+            [id] = sandboxes_of(provider, one.pid) | sandboxes_of(provider, other.pid)
+        [refusal] = answers - {id}
+        assert "exists" in refusal
+        with Sandbox.attach(NAME) as box:
+            assert box.id == id
+
+    def test_named_socket_admits_no_caller_without_the_key(self, lasting: Config, provider: Provider) -> None:
+        with Sandbox.start(lasting, name=NAME) as box:
+            [record] = named.records()
+            wrong_key = f"{record.key[:-1]}?"
+            assert portal.run(_answer_to(record.key, provider, record))
+            assert not portal.run(_answer_to(wrong_key, provider, record))
+            address = box._session.instance.guest_settings["listen"]
+            if isinstance(address, str):
+                knock = python(_KNOCK.format(address=address))
+                assert box.run(knock, stdin=record.key).output == "admitted\n"
+                assert box.run(knock, stdin=wrong_key).output == "refused\n"
+            else:  # The guest inherited its socket, whose file is in the state folder.
+                knock = python(_KNOCK.format(address=str(paths.state_folder() / "sockets" / box.id)))
+                assert box.run(knock, stdin=record.key).output == "out of reach\n"
+            within_reach = box.run("env; ls -l /proc/$$/fd/; cat /proc/1/cmdline /proc/1/environ").output
+            assert "socket:" not in within_reach
+            assert record.key not in within_reach
+
+    @pytest.mark.parametrize("moment", _UNFINISHED_STARTS)
+    def test_s1_named_start_that_is_killed_leaves_nothing(
+        self, lasting: Config, provider: Provider, tmp_path: Path, moment: str
+    ) -> None:
+        with owner_process(lasting.merge(mounts={"/data": tmp_path}), _UNFINISHED_STARTS[moment]) as creator:
+            [id] = sandboxes_of(provider, creator.pid)
+            kill(creator)
+        eventually(lambda: _traces_after_a_sweep(provider, id) == [])
+
+    @pytest.mark.parametrize("moment", ["during_the_setup", "once_it_is_recorded"])
+    def test_s2_named_start_that_is_cancelled_leaves_nothing_and_frees_the_name(
+        self, lasting: Config, provider: Provider, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, moment: str
+    ) -> None:
+        begun, earlier = tmp_path / "begun", sandboxes_of(provider, os.getpid())
+        setup = [f"touch /data/begun; {LINGER}"] if moment == "during_the_setup" else []
+        tell_guest = Session.tell
+
+        async def tell_and_stall(session: Session, operation: str) -> None:
+            await tell_guest(session, operation)
+            begun.touch()
+            await asyncio.Event().wait()
+
+        async def start_and_cancel() -> str:
+            starting = asyncio.create_task(Sandbox.astart(lasting, name=NAME, setup=setup, mounts={"/data": tmp_path}))
+            await asyncio.to_thread(eventually, begun.exists)
+            [id] = sandboxes_of(provider, os.getpid()) - earlier
+            starting.cancel()
+            await asyncio.wait([starting], timeout=PATIENCE)
+            assert starting.cancelled()
+            return id
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Session, "tell", tell_and_stall)
+            assert _traces(provider, asyncio.run(start_and_cancel())) == []
+        promptly(lambda: Sandbox.start(lasting, name=NAME)).close()
+
+    def test_s7_ttl_needs_no_process_and_is_not_renewed_by_attaching(self, lasting: Config, provider: Provider) -> None:
+        """Two sandboxes share the wait: one that no process holds, and one that is attached to until its end."""
+
+        def visit() -> bool:
+            with suppress(SandyardError), Sandbox.attach("visited") as visitor:
+                return visitor.run("true").exit_code == 0
+            return False
+
+        with owner_process(lasting.merge(ttl="6s"), _CREATE) as creator:
+            [forsaken] = sandboxes_of(provider, creator.pid)
+            kill(creator)
+        with Sandbox.start(lasting, name="visited", ttl="6s") as box:
+            running = in_background(lambda: box.run(LINGER))
+            assert visit()
+            eventually(lambda: not visit() and running.done())
+            with pytest.raises(SandboxLostError, match="ttl ended"):
+                running.result()
+        for name, id in ((NAME, forsaken), ("visited", box.id)):
+            eventually(partial(_has_stopped, provider, id))
+            with pytest.raises(SandboxLostError, match="ttl ended"):
+                Sandbox.attach(name)
+        eventually(lambda: _traces_after_a_sweep(provider, forsaken) + _traces(provider, box.id) == [])
+
+
+def _has_stopped(provider: Provider, id: str) -> bool:
+    return not any(listing.id == id and listing.is_running for listing in portal.run(provider.list()))
+
+
+def _traces(provider: Provider, id: str) -> list[object]:
+    """All that there is of a sandbox: at the provider, among the records, as a file of the state and as a cgroup."""
+    return [
+        *(listing for listing in portal.run(provider.list()) if listing.id == id),
+        *(record for record in named.records() if record.id == id),
+        *paths.state_folder().rglob(f"*{id}*"),
+        *(folder for folder, _, _ in os.walk("/sys/fs/cgroup") if id in folder),
+    ]
+
+
+def _sweep(provider: Provider) -> None:
+    """What `sandyard gc` does, for this provider alone."""
+    for record in list(named.records()):
+        portal.run(named.remove_if_ended(record.name))
+    portal.run(provider.sweep())
+
+
+def _traces_after_a_sweep(provider: Provider, id: str) -> list[object]:
+    _sweep(provider)
+    return _traces(provider, id)
+
+
+async def _answer_to(key: str, provider: Provider, record: named.Record) -> bytes:
+    instance = await provider.attach(record.id, record.address)
+    try:
+        await instance.send(key.encode())
+        return await asyncio.wait_for(instance.receive(), PATIENCE)
+    finally:
+        await instance.disconnect()
