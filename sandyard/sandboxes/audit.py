@@ -7,7 +7,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,13 @@ KEPT_FILES = 5
 _MAX_TEXT = 4096
 _SHORTEST_SECRET = 4  # Shorter values, such as "1", are everywhere, and hiding them would hide the command.
 _FILE_CHANGES = {"put": "write", "edit": "edit", "delete": "delete", "unpack": "upload"}
+_OWN_WORDS = {"change", "limit", "interrupted"}  # These come from fixed lists, whatever a variable happens to hold.
+
+_unwritable: set[Path] = set()  # the state folders that have had their warning
 
 
 class Trail:
-    """Writes the events of one sandbox. No value of `secrets` is ever written, and a failure to write is a warning."""
+    """Writes the events of one sandbox. Values of `secrets` are hidden, and a log that cannot be written warns once."""
 
     def __init__(self, sandbox: str | None, name: str | None, provider: str, secrets: Iterable[str] = ()) -> None:
         self._subject = {"sandbox": sandbox, "name": name, "provider": provider}
@@ -34,29 +37,44 @@ class Trail:
     def record(self, event: str, secrets: Iterable[str] = (), **details: str | float | None) -> None:
         """A `duration` among the details makes the event that many seconds long, ending now."""
         hidden = sorted((s for s in (*self._secrets, *secrets) if len(s) >= _SHORTEST_SECRET), key=len, reverse=True)
-        facts = {key: _clean(value, hidden) if isinstance(value, str) else value for key, value in details.items()}
-        facts = {**self._subject, "pid": os.getpid(), **facts}
+        facts: dict[str, Any] = {**self._subject, "pid": os.getpid()}
+        for key, value in details.items():
+            facts[key] = _clean(value, hidden) if isinstance(value, str) and key not in _OWN_WORDS else value
         line = {"version": VERSION, "time": datetime.now(UTC).isoformat(timespec="microseconds"), "event": event}
         try:
-            self._folder = self._folder or state.folder("audit")
-            _append(self._folder, json.dumps(line | facts).encode() + b"\n")
+            self._write(json.dumps(line | facts).encode() + b"\n")
         except (OSError, SandyardError) as error:
-            self._folder = None
-            warnings.warn(f"The audit log cannot be written: {error}", SandyardWarning, stacklevel=1)
+            if (folder := paths.state_folder()) not in _unwritable:
+                _unwritable.add(folder)
+                warnings.warn(f"The audit log cannot be written: {error}", SandyardWarning, stacklevel=1)
         # Whoever collects traces has imported this. For everyone else it costs nothing.
-        if trace := sys.modules.get("opentelemetry.trace"):
-            _emit_span(trace, event, facts)
+        if "opentelemetry.trace" in sys.modules:
+            _emit_span(event, facts)
 
     def record_file_call(self, operation: str, path: str) -> None:
         if change := _FILE_CHANGES.get(operation):
             self.record("file", change=change, path=path)
 
+    def _write(self, line: bytes) -> None:
+        if self._folder:
+            with suppress(FileNotFoundError):  # The folder has been deleted since the last event.
+                _append(self._folder, line)
+                return
+        self._folder = state.folder("audit")
+        _append(self._folder, line)
+
 
 def events() -> Iterator[dict[str, Any]]:
-    """Every event that is kept, oldest first. A line that a crash tore is passed over."""
-    for age in reversed(range(KEPT_FILES)):
-        with suppress(FileNotFoundError), _file(paths.state_folder() / "audit", age).open("rb") as lines:
-            for line in lines:
+    """Every event that is kept, oldest first and once each, even during a rotation. A torn line is passed over."""
+    with ExitStack() as stack:
+        # A rotation moves files the same way as this loop goes, so one may be met twice, but none is missed.
+        files = {}
+        for age in range(KEPT_FILES):
+            with suppress(FileNotFoundError):
+                file = stack.enter_context(_file(paths.state_folder() / "audit", age).open("rb"))
+                files[os.fstat(file.fileno()).st_ino] = file
+        for file in reversed(files.values()):
+            for line in file:
                 with suppress(ValueError):
                     if isinstance(event := json.loads(line), dict):
                         yield event
@@ -68,13 +86,16 @@ def _file(folder: Path, age: int) -> Path:
 
 def _append(folder: Path, line: bytes) -> None:
     """One `write` in append mode, so lines from several processes never mix."""
-    descriptor = os.open(os.path.join(folder, "audit.jsonl"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    descriptor = os.open(os.path.join(folder, "audit.jsonl"), os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
     try:
         os.write(descriptor, line)
-        is_full = os.lseek(descriptor, 0, os.SEEK_CUR) >= MAX_FILE
+        end = os.lseek(descriptor, 0, os.SEEK_CUR)
+        # Looking only now needs no lock: whatever lies before this line is no longer being written.
+        if end > len(line) and os.pread(descriptor, 1, end - len(line) - 1) != b"\n":
+            os.write(descriptor, line)  # The first copy has only ended a torn line.
     finally:
         os.close(descriptor)
-    if is_full:
+    if end >= MAX_FILE:
         _rotate(folder)
 
 
@@ -92,10 +113,14 @@ def _rotate(folder: Path) -> None:
 def _clean(text: str, hidden: list[str]) -> str:
     for secret in hidden:
         text = text.replace(secret, "[hidden]").replace(shlex.quote(secret).strip("'"), "[hidden]")
-    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}[... {len(text) - _MAX_TEXT} more characters]"
+    if len(text) > _MAX_TEXT:
+        text = f"{text[:_MAX_TEXT]}[... {len(text) - _MAX_TEXT} more characters]"
+    return text.encode(errors="backslashreplace").decode()  # Exporters and strict JSON readers refuse lone surrogates.
 
 
-def _emit_span(trace: Any, event: str, facts: dict[str, Any]) -> None:
+def _emit_span(event: str, facts: dict[str, Any]) -> None:
+    from opentelemetry import trace  # which waits, if another thread is halfway through importing it
+
     now = time.time_ns()
     attributes = {f"sandyard.{key}": value for key, value in facts.items() if value is not None}
     started = now - int(facts.get("duration", 0) * 1e9)
