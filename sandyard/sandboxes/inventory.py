@@ -2,14 +2,14 @@
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sandyard.sandboxes import named, snapshots, state, threads
 from sandyard.sandboxes.config import Config
-from sandyard.sandboxes.errors import ProviderError, ProviderUnavailableError, SandyardWarning
-from sandyard.sandboxes.providers.base import Provider
+from sandyard.sandboxes.errors import ProviderUnavailableError, SandyardError, SandyardWarning
+from sandyard.sandboxes.providers.base import Listing
 from sandyard.sandboxes.providers.registry import load_provider
 
 
@@ -24,47 +24,61 @@ class Entry:
 
 
 async def running(config: Config) -> list[Entry]:
-    """Named sandboxes first. A provider that is absent has none."""
+    """Named sandboxes first. A provider that is absent has none, and one that fails gives a warning."""
     records = {record.id: record for record in named.records()}
-    entries = []
-    for provider in _providers(config):
-        with _tolerating_absence(provider, is_expected=any(r.provider == provider.name for r in records.values())):
+    entries = {}
+    for name in _provider_names(config, records.values()):
+        expected = [record for record in records.values() if record.provider == name and not record.has_expired]
+        with _passing_over_failure(name, may_be_absent=not expected):
+            provider = load_provider(name, config)
             for listing in await provider.list():
-                if not listing.is_running:
-                    continue
-                if record := records.get(listing.id):
-                    entries.append(Entry(record.id, record.name, provider.name, record.created, record.expires, None))
-                else:
-                    owner = listing.owner.pid if listing.owner and not listing.expires else None
-                    entries.append(Entry(listing.id, None, provider.name, None, listing.expires, owner))
-    return sorted(entries, key=lambda entry: (entry.name is None, entry.name, entry.id))
+                if listing.is_running:
+                    entries[listing.id] = _entry(listing, name, records.get(listing.id))
+            for record in expected:
+                if record.location != await provider.location():
+                    _warn(f"Passing over sandbox {record.name}: it is at {record.location}")
+    return sorted(entries.values(), key=lambda entry: (entry.name is None, entry.name, entry.id))
 
 
 async def collect_garbage(config: Config) -> list[str]:
-    """Return a description of each thing that was removed."""
+    """Return a description of each thing that was removed. What cannot be reached gives a warning, and is left."""
     removed = []
-    for record in list(named.records()):
-        with _tolerating_absence(load_provider(record.provider, config), is_expected=True):
+    records = list(named.records())
+    for record in records:
+        with _passing_over_failure(f"sandbox {record.name}"):
             if await named.remove_if_ended(record.name):
                 removed.append(f"sandbox {record.name}, which had ended")
-    for provider in _providers(config):
-        with _tolerating_absence(provider, is_expected=False):
-            removed += [f"sandbox {id}, which was expired or ownerless" for id in await provider.sweep()]
+    for name in _provider_names(config, records):
+        with _passing_over_failure(name, may_be_absent=True):
+            swept = await load_provider(name, config).sweep()
+            removed += [f"sandbox {id}, which was expired or ownerless" for id in swept]
     removed += [f"snapshot {id}, a cached setup that had expired" for id in snapshots.remove_expired()]
     threads.forget_old(time.time())
     state.remove_abandoned_drafts()
     return removed
 
 
-def _providers(config: Config) -> list[Provider]:
-    names = ["local", "docker", config.provider, *(record.provider for record in named.records())]
-    return [load_provider(name, config) for name in dict.fromkeys(names) if name != "auto"]
+def _entry(listing: Listing, provider: str, record: named.Record | None) -> Entry:
+    if record:
+        return Entry(record.id, record.name, provider, record.created, record.expires, None)
+    owner = listing.owner.pid if listing.owner and not listing.expires else None
+    return Entry(listing.id, None, provider, None, listing.expires, owner)
+
+
+def _provider_names(config: Config, records: Iterable[named.Record]) -> list[str]:
+    names = ["local", "docker", config.provider, *(record.provider for record in records)]
+    return [name for name in dict.fromkeys(names) if name != "auto"]
 
 
 @contextmanager
-def _tolerating_absence(provider: Provider, is_expected: bool) -> Iterator[None]:
+def _passing_over_failure(subject: str, may_be_absent: bool = False) -> Iterator[None]:
+    """One provider that is down or uninstalled must not hide the sandboxes of the others."""
     try:
         yield
-    except ProviderError as error:
-        if is_expected or not isinstance(error, ProviderUnavailableError):
-            warnings.warn(f"Passing over {provider.name}: {error}", SandyardWarning, stacklevel=1)
+    except SandyardError as error:
+        if not (may_be_absent and isinstance(error, ProviderUnavailableError)):
+            _warn(f"Passing over {subject}: {error}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SandyardWarning, stacklevel=1)
