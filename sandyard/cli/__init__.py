@@ -1,24 +1,25 @@
 """The `sandyard` command: one module for each subcommand, which parses, calls the library and renders.
 
-Every subcommand's module is loaded on every start, so each imports what is slow (rich) only once it is chosen.
+Only the chosen subcommand is loaded, so that none slows the start of another.
 """
 
+import importlib
+import sys
 import warnings
 from typing import Annotated
 
 import typer
 
 from sandyard import __version__
-from sandyard.cli import batch, doctor, run
 from sandyard.cli.messages import show_warning
 from sandyard.cli.streams import fill_closed_streams
 
 __all__ = ["main"]
 
+# Each is a module with a function of the same name, and with a `Parser` if it reads its arguments in its own way.
+_SUBCOMMANDS = ("run", "batch", "doctor", "create", "exec", "shell", "cp", "ls", "rm", "gc", "log")
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(cls=run.RunCommand)(run.run)
-app.command()(batch.batch)
-app.command()(doctor.doctor)
 
 
 def _show_version(asked: bool) -> None:
@@ -40,4 +41,8 @@ def main() -> None:
     """Run the command line and exit."""
     fill_closed_streams()
     warnings.showwarning = show_warning
+    chosen = [name for name in sys.argv[1:2] if name in _SUBCOMMANDS]
+    for name in chosen or _SUBCOMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        app.command(cls=getattr(module, "Parser", None))(getattr(module, name))
     app(prog_name="sandyard")

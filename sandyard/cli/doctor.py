@@ -11,6 +11,7 @@ from sandyard.cli import options
 from sandyard.cli.escapes import plain
 from sandyard.cli.messages import reporting_failures
 from sandyard.sandboxes import portal
+from sandyard.sandboxes.errors import ImageMissingError
 from sandyard.sandboxes.providers import Enforcement, choose_provider, load_provider, provider_names
 
 # A start elsewhere may cost money, so other providers get one only when they are the configured one.
@@ -54,6 +55,10 @@ def _examine(name: str, config: Config) -> _Diagnosis:
         else:
             diagnosis.detail = "It answers. Make it the configured provider to try a sandbox on it."
         diagnosis.works = True
+    except ImageMissingError as error:
+        diagnosis.works = load_provider(name, config).options.pull
+        to_be_pulled = f"It answers. The image {error.image} is not there yet, and will be pulled at the first start."
+        diagnosis.detail = to_be_pulled if diagnosis.works else str(error)
     except SandyardError as error:
         diagnosis.detail = str(error)
     return diagnosis
@@ -61,8 +66,9 @@ def _examine(name: str, config: Config) -> _Diagnosis:
 
 def _time_trial(name: str, config: Config) -> float:
     # An examination changes nothing: no pull, no container kept, and none of the user's commands.
+    # A short ttl could end the trial before its command.
     harmless = {"pull": False, "auto_remove": True}
-    trial = config.merge(provider=name, setup=(), providers={"docker": harmless} if name == "docker" else {})
+    trial = config.merge(provider=name, setup=(), ttl=None, providers={"docker": harmless} if name == "docker" else {})
     started = time.monotonic()
     with Sandbox.start(trial) as box:
         result = box.run("true")

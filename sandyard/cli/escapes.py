@@ -8,11 +8,11 @@ import re
 
 _CONTROL = re.compile(
     r"""
-      (?P<kept> \x1b\[ [0-9;:]{0,64} [mK] | [\r\x08] )                        # colours, and redrawing the line
-    | (?: \x1b\[ | \x9b ) [0-?]{0,64} [ -/]{0,4} [@-~]?                       # any other CSI
-    | (?: \x1b[\]PX^_] | [\x90\x98\x9d-\x9f] ) [^\x07\x1b\x9c\n]{0,4096}      # OSC, DCS, SOS, PM, APC
-    | \x1b [ -/]{0,4} [0-~]?                                                  # any other escape
-    | [\x00-\x07\x0b-\x1f\x7f-\x9f]                                           # C0 but tab and newline; C1
+      (?P<kept> \x1b\[ [0-9;:]{0,64} [mK] | [\r\x08] )                          # colours, and redrawing the line
+    | (?: \x1b\[ | \x9b ) [0-?]{0,64} [ -/]{0,4} [@-~]?                         # any other CSI
+    | (?: \x1b[\]PX^_] | [\x90\x98\x9d-\x9f] ) [^\x07\x1b\x9c\n]{0,4096} \x07?  # OSC, DCS, SOS, PM, APC
+    | \x1b [ -/]{0,4} [0-~]?                                                    # any other escape
+    | [\x00-\x07\x0b-\x1f\x7f-\x9f]                                             # C0 but tab and newline; C1
     """,
     re.VERBOSE,
 )

@@ -1,9 +1,9 @@
-"""Sandyard's own words. They go to stderr, which leaves stdout to the command and to results."""
+"""Sandyard's own words. Messages go to stderr, which leaves stdout to the command, to results and to listings."""
 
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import typer
@@ -15,6 +15,13 @@ from sandyard.cli.escapes import plain
 def say(message: str) -> None:
     """Print a message, which may quote a sandbox or a file: none of its escape codes reach the terminal."""
     print(f"sandyard: {plain(message)}", file=sys.stderr)
+
+
+def show(lines: Iterable[str]) -> None:
+    """Print a listing on stdout, with no escape code. A failure to write is raised here, and not at exit."""
+    for line in lines:
+        sys.stdout.buffer.write(f"{plain(line)}\n".encode(sys.stdout.encoding, "backslashreplace"))
+    sys.stdout.buffer.flush()
 
 
 def show_warning(message: Warning | str, *_origin: object, **_details: object) -> None:

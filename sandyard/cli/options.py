@@ -1,9 +1,9 @@
-"""The flags that describe a sandbox, shared by the commands that start one."""
+"""The flags and arguments that several commands share, and the configuration that they describe."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -25,6 +25,8 @@ TimeoutOption = Annotated[
     str | None, typer.Option("--timeout", metavar="TIME", help="Stop a command after this long: 30, 90s, 1h.")
 ]
 MemoryOption = Annotated[str | None, typer.Option("--memory", metavar="SIZE", help="The memory limit: 512m, 2g.")]
+JsonResultOption = Annotated[bool, typer.Option("--json", help="Print one JSON result instead of live output.")]
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The sandbox's name.")]
 
 _MOUNT = re.compile(r"(?P<source>.+):(?P<target>/[^:]*)(?::(?P<mode>ro|rw))?", re.DOTALL)
 
@@ -38,20 +40,25 @@ def load_config(
     mounts: Sequence[str] | None = None,
     timeout: str | None = None,
     memory: str | None = None,
+    ttl: str | None = None,
 ) -> Config:
     """Return the configuration in force, with the flags that were given laid over it."""
+    config = Config.load(path)
+    settings = {"provider": provider, "image": image, "limits.timeout": timeout, "limits.memory": memory, "ttl": ttl}
+    for key, value in settings.items():
+        if value is not None:
+            config = _with_flag(config, key, value)
     mount_flags = [*(mounts or ()), *([] if data is None else [f"{data}:/data"])]
-    fields = _given(
-        provider=provider,
-        image=image,
-        mounts=_parse_mounts(mount_flags) or None,
-        limits=_given(timeout=timeout, memory=memory) or None,
-    )
-    return Config.load(path).merge(**fields)
+    return config.merge(mounts=_parse_mounts(mount_flags)) if mount_flags else config
 
 
-def _given(**flags: object) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
+def _with_flag(config: Config, key: str, value: str) -> Config:
+    """An error names the flag that was typed, not the setting behind it."""
+    table, _, name = key.rpartition(".")
+    try:
+        return config.merge(**{table: {name: value}} if table else {name: value})
+    except ConfigError as error:
+        raise ConfigError(f"--{name}: {str(error).removeprefix(f'arguments: {key}: ')}") from None
 
 
 def _parse_mounts(flags: Sequence[str]) -> dict[str, Mount]:

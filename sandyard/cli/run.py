@@ -1,33 +1,20 @@
 """`sandyard run`: one task in a fresh sandbox."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from sandyard import ConfigError, Sandbox
 from sandyard.cli import options
-from sandyard.cli.messages import reporting_failures, say
+from sandyard.cli.foreground import ForegroundParser, reporting_own_failures, run_in_foreground
 from sandyard.cli.script import Script
-from sandyard.cli.streams import LiveOutput, piped_stdin
-from sandyard.sandboxes.batch.results import result_line
-from sandyard.sandboxes.limits import explain_limit
-
-SANDYARD_FAILED = 125
 
 
-class RunCommand(TyperCommand):
-    """Leaves everything after FILE to the script, and every exit code but 125 to the command."""
+class Parser(ForegroundParser):
+    """Leaves everything after FILE to the script."""
 
     allow_interspersed_args = False
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except typer.TyperException as usage_error:
-            usage_error.exit_code = SANDYARD_FAILED
-            raise
 
 
 def run(
@@ -42,14 +29,14 @@ def run(
     mounts: options.MountOption = None,
     timeout: options.TimeoutOption = None,
     memory: options.MemoryOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON result instead of live output.")] = False,
+    as_json: options.JsonResultOption = False,
     config_file: options.ConfigOption = None,
 ) -> None:
     """Run a script or a command in a fresh sandbox.
 
     Options go before FILE. Exits with the command's code, 124 on a timeout, 125 when Sandyard itself failed.
     """
-    with reporting_failures(exit_code=SANDYARD_FAILED, usage_exit_code=SANDYARD_FAILED):
+    with reporting_own_failures():
         script = None
         if file is not None and command is None:
             script = Script.read(file)
@@ -63,11 +50,5 @@ def run(
         with Sandbox.start(config) as box:
             if script:
                 script.copy_into(box)
-            with LiveOutput() as output:
-                result = box.run(command, stdin=piped_stdin(), on_output=None if as_json else output)
-            if as_json:
-                print(result_line(result), flush=True)
-            if explanation := explain_limit(result, box):
-                output.end_line()
-                say(explanation)
-    raise typer.Exit(result.exit_code)
+            exit_code = run_in_foreground(box, command, as_json=as_json)
+    raise typer.Exit(exit_code)

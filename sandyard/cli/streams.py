@@ -22,10 +22,11 @@ def fill_closed_streams() -> None:
 
 def piped_stdin() -> AsyncIterator[bytes] | None:
     """Return standard input as it arrives, or None for a terminal, whose keystrokes are left for the shell."""
-    return None if sys.stdin.isatty() else _read(sys.stdin.fileno())
+    return None if sys.stdin.isatty() else read_as_it_comes(sys.stdin.fileno())
 
 
-async def _read(descriptor: int) -> AsyncIterator[bytes]:
+async def read_as_it_comes(descriptor: int) -> AsyncIterator[bytes]:
+    """Yield what arrives until its end. The wait can be cancelled."""
     while True:
         await _until_readable(descriptor)
         if not (data := os.read(descriptor, _READ_SIZE)):
@@ -51,7 +52,7 @@ class LiveOutput:
     """An `on_output` callback that gives a pipe or a file the exact bytes, and a terminal only what is safe."""
 
     def __init__(self) -> None:
-        self._outlets = {"stdout": _Outlet(sys.stdout), "stderr": _Outlet(sys.stderr)}
+        self._outlets = {"stdout": Outlet(sys.stdout), "stderr": Outlet(sys.stderr)}
         self._streams_are_joined = os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
         self._line_is_open = False
 
@@ -74,10 +75,12 @@ class LiveOutput:
             self._line_is_open = False
 
 
-class _Outlet:
-    def __init__(self, stream: TextIO) -> None:
+class Outlet:
+    """One of this process's output streams. If it is a terminal, it gets only what the filter lets through."""
+
+    def __init__(self, stream: TextIO, make_filter: type[EscapeFilter] = EscapeFilter) -> None:
         self._stream = stream
-        self._filter = EscapeFilter() if stream.isatty() else None
+        self._filter = make_filter() if stream.isatty() else None
 
     def write(self, chunk: Chunk) -> None:
         if self._filter:

@@ -29,5 +29,13 @@ class SetupError(ProviderError):
     """A `setup` command failed. It has run, so the start is never tried again."""
 
 
+class ImageMissingError(ProviderError):
+    """The provider answers, but does not have `image`."""
+
+    def __init__(self, message: str, image: str = "") -> None:
+        super().__init__(message)
+        self.image = image
+
+
 class ProviderUnavailableError(ProviderError):
     """The provider cannot work on this machine at all, so `auto` may try the next."""

@@ -14,6 +14,9 @@ from typing import Any
 
 import pytest
 
+from sandyard import Sandbox, SandyardError
+from sandyard.sandboxes import named, portal
+
 PATIENCE = 60
 
 
@@ -69,6 +72,29 @@ def on_each_provider(provider_fields: dict[str, Any], sandyard: CommandLine, mon
     """Repeat a test for each provider; others run on `local` alone."""
     for name, value in provider_fields.items():
         monkeypatch.setenv(f"SANDYARD_{name.upper()}", value if isinstance(value, str) else json.dumps(value))
+
+
+@pytest.fixture
+def own_state(
+    sandyard: CommandLine, tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[Path]:
+    """A state folder for this test alone. The named sandboxes that are in it afterwards are removed."""
+    folder = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("SANDYARD_HOME", str(folder))
+    monkeypatch.setenv("SANDYARD_TTL", "2m")
+    yield folder
+    for record in folder.glob("sandboxes/*.json"):
+        with suppress(SandyardError):
+            portal.run(named.destroy(record.stem))
+
+
+@pytest.fixture
+def box(request: pytest.FixtureRequest, own_state: Path) -> Iterator[Sandbox]:
+    """A running sandbox named "box"."""
+    if "on_each_provider" in request.fixturenames:
+        request.getfixturevalue("on_each_provider")
+    with Sandbox.start(name="box") as started:
+        yield started
 
 
 @pytest.fixture

@@ -37,8 +37,8 @@ def requests_to_an_empty_daemon(monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("on_each_provider")
-def test_a_working_provider_is_tried_without_the_users_setup(sandyard, provider_fields):
-    Path("sandyard.toml").write_text('setup = ["false"]')
+def test_a_working_provider_is_tried_without_the_users_setup_or_ttl(sandyard, provider_fields):
+    Path("sandyard.toml").write_text('setup = ["false"]\nttl = "1ms"')
     run = sandyard("doctor")
     assert run.returncode == 0
     assert f"{provider_fields['provider']} works\n  A sandbox started" in run.stdout.decode()
@@ -57,12 +57,22 @@ def test_only_the_configured_provider_decides_the_exit_code(sandyard, monkeypatc
     assert b'"auto" picks local' in run.stdout
 
 
-def test_a_missing_image_is_named_and_not_pulled(sandyard, monkeypatch, requests_to_an_empty_daemon):
+@pytest.mark.parametrize(
+    ("pull", "exit_code", "advice"),
+    [
+        ("true", 0, b"sandyard-python is not there yet, and will be pulled"),
+        ("false", 1, b"docker pull sandyard-python"),
+    ],
+)
+def test_a_missing_image_is_named_and_not_pulled(
+    sandyard, monkeypatch, requests_to_an_empty_daemon, pull, exit_code, advice
+):
+    Path("sandyard.toml").write_text(f"providers.docker.pull = {pull}")
     monkeypatch.setenv("SANDYARD_PROVIDER", "docker")
     monkeypatch.setenv("SANDYARD_IMAGE", "sandyard-python")
     run = sandyard("doctor")
-    assert run.returncode == 1
-    assert b"docker pull sandyard-python" in run.stdout
+    assert run.returncode == exit_code
+    assert advice in run.stdout
     assert {request.split()[0] for request in requests_to_an_empty_daemon} == {"GET"}
 
 

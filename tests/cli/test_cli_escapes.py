@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandyard.cli.escapes import EscapeFilter, plain
+from sandyard.cli.screen import ScreenFilter
 
 HARMFUL = {
     "title": "\x1b]0;title\x07",
@@ -59,3 +60,42 @@ def test_only_listed_controls_pass_however_the_stream_is_cut(pieces):
     assert shown == EscapeFilter().feed("".join(pieces))
     assert re.sub(r"\x1b\[[0-9;]*[mK]|[\r\n]", "", shown).isprintable()
     assert plain("".join(pieces)).replace("\n", "").isprintable()
+
+
+OFF_SCREEN = {name: HARMFUL[name] for name in HARMFUL.keys() - {"alternate screen", "reset", "character set"}} | {
+    "resize the window": "\x1b[8;1;1t",
+    "print the screen": "\x1b[i",
+    "read the screen": "\x1b[1;1;1;1;1;1*y",
+    "raise the window": "\x1b[?1043h",
+}
+
+
+@pytest.mark.parametrize("name", sorted(OFF_SCREEN))
+def test_a_full_screen_program_reaches_nothing_but_the_screen(name):
+    assert "".join(map(ScreenFilter().feed, f"a{OFF_SCREEN[name]}b")) == "ab"
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["\x1b[?1049h", "\x1b[?1000;1006h", "\x1b[3;7H", "\x1b[2J", "\x1b[2;9r", "\x1b(0", "\x1bM", "\x1b[6n", "\a"],
+    ids=repr,
+)
+def test_a_drawing_code_passes_as_soon_as_it_is_whole(code):
+    assert "".join(map(ScreenFilter().feed, code)) == code
+
+
+def test_an_unlisted_mode_cannot_ride_along_with_a_listed_one():
+    assert ScreenFilter().feed("\x1b[?1043;25l") == "\x1b[?25l"
+
+
+def test_only_the_modes_that_were_left_on_are_undone():
+    screen = ScreenFilter()
+    screen.feed("\x1b[?1049h\x1b[?25l\x1b[?1000h\x1b=\x1b[?1049l")
+    assert screen.finish() == "\x1b[?25h\x1b[?1000l\x1b>"
+
+
+@given(pieces)
+def test_no_string_sequence_reaches_the_screen_however_the_stream_is_cut(pieces):
+    shown = "".join(map(ScreenFilter().feed, pieces))
+    assert shown == ScreenFilter().feed("".join(pieces))
+    assert re.sub(r"\x1b\[[0-9;]*[mKPa]|[\r\n\a]", "", shown).isprintable()

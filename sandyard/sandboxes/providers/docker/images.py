@@ -8,7 +8,7 @@ from typing import Any
 
 from docker.errors import NotFound
 
-from sandyard.sandboxes.errors import ProviderError
+from sandyard.sandboxes.errors import ImageMissingError, ProviderError
 from sandyard.sandboxes.providers.docker.engine import Engine
 
 DEFAULT_IMAGE = "python:3.12-slim"
@@ -27,7 +27,9 @@ def provide(engine: Engine, image: str, may_pull: bool, cancelled: threading.Eve
                 _pull(engine, image, cancelled)
     if found := _inspect(engine, image):
         return found
-    raise ProviderError(f"Docker at {engine.endpoint} has no image {image}. Build it, or run: docker pull {image}")
+    raise ImageMissingError(
+        f"Docker at {engine.endpoint} has no image {image}. Build it, or run: docker pull {image}", image
+    )
 
 
 @contextmanager

@@ -1,0 +1,43 @@
+"""`sandyard create`: a named sandbox, which outlives this process."""
+
+from typing import Annotated
+
+import typer
+
+from sandyard import Sandbox
+from sandyard.cli import options
+from sandyard.cli.messages import reporting_failures, say
+from sandyard.cli.times import rough_duration
+from sandyard.sandboxes.named import DEFAULT_TTL
+
+
+def create(
+    name: options.NameArgument,
+    ttl: Annotated[
+        str | None, typer.Option("--ttl", metavar="TIME", help="End it after this long: 30m, 8h. A day by default.")
+    ] = None,
+    provider: options.ProviderOption = None,
+    image: options.ImageOption = None,
+    data: options.DataOption = None,
+    mounts: options.MountOption = None,
+    timeout: options.TimeoutOption = None,
+    memory: options.MemoryOption = None,
+    config_file: options.ConfigOption = None,
+) -> None:
+    """Start a named sandbox, and leave it running.
+
+    It keeps its files and background processes until its ttl ends or `sandyard rm` removes it.
+    """
+    with reporting_failures():
+        config = options.load_config(
+            config_file,
+            provider=provider,
+            image=image,
+            data=data,
+            mounts=mounts,
+            timeout=timeout,
+            memory=memory,
+            ttl=ttl,
+        )
+        with Sandbox.start(config, name=name) as box:
+            say(f"{name} is running on {box.provider}, and ends in {rough_duration(config.ttl or DEFAULT_TTL)}.")

@@ -1,0 +1,55 @@
+"""`sandyard exec`: one command in a named sandbox."""
+
+from typing import Annotated, Any
+
+import typer
+
+from sandyard import ConfigError, Sandbox
+from sandyard.cli import options
+from sandyard.cli.foreground import ForegroundParser, reporting_own_failures, run_in_foreground
+from sandyard.sandboxes.commands import checked_duration
+
+_FLAGS_WITH_A_VALUE = ("-c", "--timeout")
+
+
+class Parser(ForegroundParser):
+    """Takes flags on both sides of NAME, and leaves everything after PROGRAM to the program."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words, has_name = enumerate(args), False
+        for index, word in words:
+            if word == "--":
+                break
+            if word in _FLAGS_WITH_A_VALUE:
+                next(words, None)
+            elif not word.startswith("-"):
+                if has_name:
+                    return super().parse_args(ctx, [*args[:index], "--", *args[index:]])
+                has_name = True
+        return super().parse_args(ctx, args)
+
+
+def exec(
+    name: options.NameArgument,
+    program: Annotated[
+        list[str] | None, typer.Argument(metavar="PROGRAM [ARGS]", help="Run as it stands, with no shell.")
+    ] = None,
+    command: Annotated[
+        str | None, typer.Option("-c", metavar="COMMAND", help="Run a shell command instead of a program.")
+    ] = None,
+    timeout: options.TimeoutOption = None,
+    as_json: options.JsonResultOption = False,
+) -> None:
+    """Run a program or a command in a named sandbox.
+
+    Options go before PROGRAM. Exits with the command's code, 124 on a timeout, 125 when Sandyard itself failed.
+    """
+    with reporting_own_failures():
+        if bool(program) == (command is not None):
+            raise ConfigError(
+                "Give either a PROGRAM or -c with one quoted COMMAND, as in: sandyard exec NAME -c 'ls *'"
+            )
+        seconds = None if timeout is None else checked_duration("--timeout", timeout)
+        with Sandbox.attach(name) as box:
+            exit_code = run_in_foreground(box, program or command or "", as_json=as_json, timeout=seconds)
+    raise typer.Exit(exit_code)

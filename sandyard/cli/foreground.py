@@ -1,0 +1,43 @@
+"""What `run`, `exec` and `shell` share: each stands in for one command in a sandbox, and exits with its code."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from sandyard import Sandbox
+from sandyard.cli.messages import reporting_failures, say
+from sandyard.cli.streams import LiveOutput, piped_stdin
+from sandyard.sandboxes.batch.results import result_line
+from sandyard.sandboxes.limits import explain_limit
+
+_SANDYARD_FAILED = 125
+
+
+class ForegroundParser(TyperCommand):
+    """Exits 125 on a usage error, which leaves the usual 2 to the command."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as usage_error:
+            usage_error.exit_code = _SANDYARD_FAILED
+            raise
+
+
+def reporting_own_failures() -> AbstractContextManager[None]:
+    """Like `reporting_failures`, with 125 for every kind."""
+    return reporting_failures(exit_code=_SANDYARD_FAILED, usage_exit_code=_SANDYARD_FAILED)
+
+
+def run_in_foreground(box: Sandbox, command: str | list[str], *, as_json: bool, timeout: float | None = None) -> int:
+    """Run a command on this process's streams, explain a limit that it hit, and return its exit code."""
+    with LiveOutput() as output:
+        result = box.run(command, timeout=timeout, stdin=piped_stdin(), on_output=None if as_json else output)
+    if as_json:
+        print(result_line(result), flush=True)
+    if explanation := explain_limit(result, box, timeout):
+        output.end_line()
+        say(explanation)
+    return result.exit_code

@@ -1,0 +1,37 @@
+"""`sandyard ls`: the sandboxes that are running."""
+
+import json
+import time
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from sandyard import Config
+from sandyard.cli.messages import reporting_failures, show
+from sandyard.cli.times import rough_duration
+from sandyard.sandboxes import inventory, portal
+
+_HEADINGS = ("NAME", "ID", "PROVIDER", "AGE", "ENDS")
+
+
+def ls(as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array instead of a table.")] = False) -> None:
+    """List the running sandboxes, named and unnamed."""
+    with reporting_failures():
+        entries = portal.run(inventory.running(Config.load()))
+        show([json.dumps([asdict(entry) for entry in entries])] if as_json else _table(entries))
+
+
+def _table(entries: list[inventory.Entry]) -> list[str]:
+    rows = [_HEADINGS, *map(_row, entries)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _row(entry: inventory.Entry) -> tuple[str, ...]:
+    age = rough_duration(time.time() - entry.created) if entry.created else "-"
+    if entry.expires:
+        ends = f"in {rough_duration(entry.expires - time.time())}"
+    else:
+        ends = f"with process {entry.owner}" if entry.owner else "-"
+    return entry.name or "-", entry.id, entry.provider, age, ends

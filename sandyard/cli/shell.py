@@ -1,0 +1,35 @@
+"""`sandyard shell`: an interactive shell in a named sandbox."""
+
+import asyncio
+import os
+import sys
+
+import typer
+
+from sandyard import ConfigError, Result, Sandbox
+from sandyard.cli import options, terminal
+from sandyard.cli.foreground import ForegroundParser, reporting_own_failures
+from sandyard.cli.messages import say
+from sandyard.sandboxes.limits import explain_limit
+
+Parser = ForegroundParser
+
+
+def shell(name: options.NameArgument) -> None:
+    """Open an interactive shell in a named sandbox.
+
+    Exits with the shell's code, or 125 when Sandyard itself failed. The sandbox goes on running.
+    """
+    with reporting_own_failures():
+        if not (sys.stdin.isatty() and sys.stdout.isatty()):
+            raise ConfigError(f"A shell needs a terminal. Without one, use: sandyard exec {name} -c COMMAND")
+        with Sandbox.attach(name) as box:
+            result = asyncio.run(_interact(box))
+            if explanation := explain_limit(result, box):
+                say(explanation)
+    raise typer.Exit(result.exit_code)
+
+
+async def _interact(box: Sandbox) -> Result:
+    variables = {"TERM": kind} if (kind := os.environ.get("TERM")) else None
+    return await terminal.hand_over(await box.aspawn('exec "$SHELL"', pty=terminal.size(), env=variables))
