@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from pathlib import PurePosixPath
 from typing import Annotated
 
 import typer
@@ -37,4 +38,4 @@ def cp(
 
 def _target(source: str, destination: str) -> str:
     name = posixpath.basename(posixpath.normpath(source))
-    return destination + name if destination.endswith("/") and name != ".." else destination
+    return str(PurePosixPath(destination, name)) if destination.endswith("/") and name != ".." else destination

@@ -32,7 +32,7 @@ class Parser(ForegroundParser):
 def exec(
     name: options.NameArgument,
     program: Annotated[
-        list[str] | None, typer.Argument(metavar="PROGRAM [ARGS]", help="Run as it stands, with no shell.")
+        list[str] | None, typer.Argument(metavar="PROGRAM ARGS", help="Run as it stands, with no shell.")
     ] = None,
     command: Annotated[
         str | None, typer.Option("-c", metavar="COMMAND", help="Run a shell command instead of a program.")

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import subprocess
 import time
 import uuid
 from pathlib import Path
@@ -12,6 +13,8 @@ import pytest
 
 from sandyard import Sandbox
 from sandyard.cli.times import rough_duration
+from sandyard.sandboxes.owner import Owner
+from sandyard.sandboxes.providers.docker import container
 
 pytestmark = pytest.mark.usefixtures("own_state")
 each_provider = pytest.mark.usefixtures("on_each_provider")
@@ -132,6 +135,17 @@ def test_gc_removes_what_has_expired_and_nothing_alive(sandyard, box, own_state,
         assert b"Removed sandbox brief, which had ended.\n" in run.stdout
         assert unnamed.run("true").exit_code == box.run("true").exit_code == 0
     assert [path.name for path in (own_state / "sandboxes").iterdir()] == ["box.json"]
+
+
+@pytest.mark.docker
+def test_gc_removes_what_a_dead_owner_left_half_made(sandyard):
+    id, dead = uuid.uuid4().hex[:16], Owner.current()._replace(started=0)
+    labels = [f"--label={container.ID_LABEL}={id}", f"--label={container.OWNER_LABEL}={dead.label}"]
+    create = ["docker", "create", "--pull=never", f"--name={container.name_of(id)}", *labels]
+    subprocess.run([*create, "sandyard-python", "true"], check=True)
+    run = sandyard("gc")
+    leftover = subprocess.run(["docker", "rm", container.name_of(id)], capture_output=True).stdout
+    assert (run.returncode, leftover) == (0, b"")
 
 
 @local
