@@ -37,12 +37,15 @@ DISK_LOADS = {
     "many_files": "n=0; while [ $n -lt 300 ] && head -c 1000000 /dev/zero > fill$n; do n=$((n + 1)); done",
     "in_tmp": "head -c 300000000 /dev/zero > /tmp/fill",
 }
+# It adds up the time between readings that were not interrupted, since gVisor's CPU clock runs on while throttled.
 BUSY_FOR_TWO_SECONDS = """
 import time
-used, end = time.process_time(), time.monotonic() + 2
-while time.monotonic() < end:
-    pass
-print(time.process_time() - used)
+used, start = 0, time.monotonic()
+last = start
+while (now := time.monotonic()) < start + 2:
+    used += now - last if now - last < 0.002 else 0
+    last = now
+print(used)
 """
 
 

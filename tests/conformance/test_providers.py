@@ -8,8 +8,21 @@ from sandyard.testing import ConformanceSuite, LangChainSuite
 pytestmark = pytest.mark.usefixtures("provider_fields")
 
 
+NO_STATX = "Debian's gVisor of 2022 refuses the statx calls of GNU ls and stat"
+NO_FLAG = "gVisor keeps no_new_privs, but its /proc does not show it"
+GVISOR_DIFFERENCES = {
+    "test_f3_root_lists_each_entry_once": NO_STATX,
+    "test_f5_tools_refuse_a_fifo[data]": "gVisor keeps a FIFO to itself, so the host's side of the mount has none",
+    "test_f6_write_and_edit_keep_the_mode": NO_STATX,
+    "test_l5_no_privilege_can_be_gained": NO_FLAG,
+    "test_stress_15_privileges": NO_FLAG,
+}
+
+
 class TestConformance(ConformanceSuite):
-    pass
+    @pytest.fixture
+    def differences(self, sandbox_config):
+        return GVISOR_DIFFERENCES if sandbox_config.providers.get("docker", {}).get("runtime") == "runsc" else {}
 
 
 class TestLangChain(LangChainSuite):

@@ -12,6 +12,7 @@ from sandyard.sandboxes.guest import seccomp, syscalls
 ALLOWED = 0
 GUEST_THREADS = range(1, 6)
 PASSWORD = 0x0123456789ABCDEF
+DROPPED = "succeeds and does nothing"
 POINTER = 0x7F00_0000_1000
 # Linux's values, whatever the system that runs the test.
 O_CREAT, O_TMPFILE, RLIMIT_NOFILE, RLIMIT_LOCKS = 0o100, 0o20200000, 7, 10
@@ -39,8 +40,8 @@ class Filter:
             if code == 0x20:
                 [value] = struct.unpack_from("<I", data, constant)
             elif code == 0x06:
-                assert constant == 0x7FFF0000 or (constant >> 16 == 5 and constant & 0xFFFF)
-                return constant & 0xFFFF
+                assert constant == 0x7FFF0000 or constant >> 16 == 5
+                return DROPPED if constant == 0x50000 else constant & 0xFFFF
             else:
                 holds = {0x15: value == constant, 0x25: value > constant, 0x45: value & constant}[code]
                 position += if_true if holds else if_false
@@ -56,7 +57,7 @@ def test_calls_are_forbidden_by_number_and_the_rest_pass(verdict):
     opaque = {verdict.numbers[name] for name in ("clone3", "openat2")} | {425, 426, 427}  # io_uring
     for number in range(syscalls.NEWEST + 1):
         expected = EPERM if number in forbidden else ENOSYS if number in opaque else ALLOWED
-        assert verdict(number, 0 if number == verdict.numbers["personality"] else 1) == expected, number
+        assert verdict(number, 0 if number == verdict.numbers["personality"] else 10) == expected, number
 
 
 def test_foreign_architectures_x32_and_newer_calls_are_missing(verdict):
@@ -112,6 +113,12 @@ def test_other_limits_can_be_set_but_not_on_the_guest(verdict):
     for high_bits in (0, 1 << 32):
         refused = [pid for pid in range(10) if verdict("prlimit64", high_bits | pid, RLIMIT_NOFILE, POINTER)]
         assert refused == list(GUEST_THREADS)
+
+
+@pytest.mark.parametrize("call", ["kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"])
+def test_signals_to_the_guest_are_dropped(verdict, call):
+    dropped = [pid for pid in (*range(10), 0xFFFFFFFF) if verdict(call, pid, 9) == DROPPED]
+    assert dropped == list(GUEST_THREADS)
 
 
 @pytest.mark.parametrize("machine", HEADERS)

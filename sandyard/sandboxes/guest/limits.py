@@ -81,7 +81,7 @@ class Limits:
         """Bring the counts up to date at the end of a command, and call `then`."""
         # It may have come and gone between two polls. Its complaint counts if it started enough tasks to be true.
         complained = "pids" in self._kept_here and failed and any(words in last_output for words in _REFUSED_A_TASK)
-        if complained and processes.newest_pid() - pid >= self.pids // 2:
+        if complained and not pid <= processes.newest_pid() < pid + self.pids // 2:
             self.record("pids")
         if "memory" in self._kept_here and peak_memory > self._memory:
             self.record("memory")

@@ -45,6 +45,7 @@ def end_sandbox(reason: str) -> None:
 
 
 def newest_pid() -> int:
+    """The id that was last given to a process or a thread. gVisor says 0."""
     with open("/proc/loadavg", "rb", buffering=0) as load:
         return int(load.read(256).split()[-1])
 

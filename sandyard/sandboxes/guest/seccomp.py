@@ -18,6 +18,7 @@ _SET_ID = 0o6000
 _CREATES_A_FILE = 0o20000100  # O_CREAT or O_TMPFILE
 _NEW_NAMESPACE = 0x7E020000  # every CLONE_NEW* flag that clone takes
 _SOCKET_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6, netlink. Others, such as vsock, ignore network namespaces.
+_SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 _PERSONALITIES = (0, 8, 0x20000, 0x20008, 0xFFFFFFFF)
 
 # A filter cannot look behind a pointer, which is where these keep their flags. Libraries fall back on ENOSYS.
@@ -28,8 +29,8 @@ def build(machine: str, guest_threads: range, password: int, mark: int = RLIMIT_
     """Return the filter as classic BPF.
 
     Besides closing risky parts of the kernel, it keeps three promises: no file becomes set-id, no process sheds its
-    command's `mark` (an rlimit), and none changes the limits of the guest. The guest itself sets marks by passing
-    `password`, 64 random bits, in an argument that `prlimit64` does not use.
+    command's `mark` (an rlimit), and none signals the guest or changes its limits. The guest itself sets marks by
+    passing `password`, 64 random bits, in an argument that `prlimit64` does not use.
     """
     numbers = syscalls.numbers(machine)
     rules = {
@@ -38,6 +39,8 @@ def build(machine: str, guest_threads: range, password: int, mark: int = RLIMIT_
         **dict.fromkeys(("chmod", "fchmod", "creat", "mknod"), _without_bits(1, _SET_ID)),
         **dict.fromkeys(("fchmodat", "fchmodat2", "mknodat"), _without_bits(2, _SET_ID)),
         **dict.fromkeys(("socket", "socketpair"), _one_of(0, _SOCKET_FAMILIES, _fail(errno.EAFNOSUPPORT))),
+        # Linux drops signals from inside to PID 1, but gVisor delivers them.
+        **dict.fromkeys(_SIGNALS, _when_aimed_at(guest_threads, _fail(0))),
         "open": _argument(1) + _when(_ANY_BIT, _CREATES_A_FILE, _without_bits(2, _SET_ID)) + _PASS,
         "openat": _argument(2) + _when(_ANY_BIT, _CREATES_A_FILE, _without_bits(3, _SET_ID)) + _PASS,
         "clone": _without_bits(0, _NEW_NAMESPACE),
@@ -55,9 +58,11 @@ def _prlimit_rule(guest_threads: range, password: int, mark: int) -> bytes:
     only_reads = _when_64_bits(2, 0, _PASS)
     from_the_guest = _when_64_bits(4, password, _PASS)
     sets_a_mark = _argument(1) + _when(_EQUAL, mark, _DENY)
-    aims_at_the_guest = _argument(0) + _when(_GREATER, guest_threads[-1], _PASS)
-    aims_at_the_guest += _when(_GREATER, guest_threads[0] - 1, _DENY)
-    return only_reads + from_the_guest + sets_a_mark + aims_at_the_guest + _PASS
+    return only_reads + from_the_guest + sets_a_mark + _when_aimed_at(guest_threads, _DENY)
+
+
+def _when_aimed_at(threads: range, then: bytes) -> bytes:
+    return _argument(0) + _when(_GREATER, threads[-1], _PASS) + _when(_GREATER, threads[0] - 1, then) + _PASS
 
 
 def _without_bits(index: int, bits: int) -> bytes:

@@ -83,6 +83,7 @@ OTHERS: dict[str, tuple[int, int | None]] = {
     "io_uring_enter": (426, 426),
     "io_uring_register": (427, 427),
     "io_uring_setup": (425, 425),
+    "kill": (62, 129),
     "mknod": (133, None),
     "mknodat": (259, 33),
     "open": (2, None),
@@ -90,10 +91,14 @@ OTHERS: dict[str, tuple[int, int | None]] = {
     "openat2": (437, 437),
     "personality": (135, 92),
     "prlimit64": (302, 261),
+    "rt_sigqueueinfo": (129, 138),
+    "rt_tgsigqueueinfo": (297, 240),
     "seccomp": (317, 277),
     "setrlimit": (160, 164),
     "socket": (41, 198),
     "socketpair": (53, 199),
+    "tgkill": (234, 131),
+    "tkill": (200, 130),
 }
 
 
