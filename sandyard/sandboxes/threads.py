@@ -21,7 +21,7 @@ _PLAIN_ID = re.compile(r"[a-z0-9_][a-z0-9_-]{0,63}", re.ASCII | re.IGNORECASE if
 _REMEMBERED_SECONDS = 90 * 86400
 
 # A sandbox serves a thread only under the settings that decide what it holds and what it can reach.
-_IDENTITY = {"provider", "image", "mounts", "network", "env", "setup", "workdir"}
+_IDENTITY = {"provider", "image", "mounts", "network", "env", "setup", "workdir", "providers"}
 
 
 class _Whereabouts(state.Stored):

@@ -40,6 +40,15 @@ class TestBusyBox(ImageCases):
         assert box.run("command -v bash; ls /bin/python* /usr/bin/python* /usr/local/bin/python*").stdout == ""
         assert "BusyBox" in box.run("ls --help").output
 
+    def test_s10_named_sandbox_can_be_attached_to(self, box: Sandbox) -> None:
+        with Sandbox.start(box.config, name=f"beside-{box.id}", ttl="5m") as named:
+            try:
+                named.write_text("kept.txt", "kept")
+                with Sandbox.attach(named.name) as attached:
+                    assert output_of(attached, "cat kept.txt") == "kept"
+            finally:
+                named.destroy()
+
 
 @pytest.mark.docker("sandyard-test-entrypoint")
 class TestOwnEntrypoint(ImageCases):
