@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import contextvars
 import os
 import posixpath
 import time
@@ -55,6 +56,7 @@ class Session:
         self._file_workers = asyncio.Semaphore(FILE_WORKERS)
         self._users, self._last_used = 0, time.monotonic()
         self._failure_to_end: SandyardError | None = None
+        self._closer = contextvars.Context()  # so that the last span joins the trace of whoever closes it
         _open_sessions.add(self)
 
     @property
@@ -128,6 +130,7 @@ class Session:
     async def close(self, reason: str = _CLOSED) -> None:
         if self._loop is not portal.loop():
             return  # This is a forked child, and the sandbox is its parent's.
+        self._closer = contextvars.copy_context()
         await asyncio.shield(self.channel.end(reason))
         failure, self._failure_to_end = self._failure_to_end, None
         if failure:
@@ -146,7 +149,7 @@ class Session:
         if self.is_shared and reason == _CLOSED:
             return f"This connection to sandbox {self.name} was closed. Sandbox.attach() makes a new one"
         reason = reason or self.instance.last_words() or "it was removed from outside, or it ran out of memory"
-        self.trail.record("disconnect" if self.is_shared else "end", reason=reason)
+        self._closer.run(self.trail.record, "disconnect" if self.is_shared else "end", reason=reason)
         return f"Sandbox {self.name or self.id} is gone: {reason}"
 
 

@@ -57,7 +57,7 @@ def test_calls_are_forbidden_by_number_and_the_rest_pass(verdict):
     opaque = {verdict.numbers[name] for name in ("clone3", "openat2")} | {425, 426, 427}  # io_uring
     for number in range(syscalls.NEWEST + 1):
         expected = EPERM if number in forbidden else ENOSYS if number in opaque else ALLOWED
-        assert verdict(number, 0 if number == verdict.numbers["personality"] else 10) == expected, number
+        assert verdict(number, 0 if number == verdict.numbers["personality"] else 16) == expected, number
 
 
 def test_foreign_architectures_x32_and_newer_calls_are_missing(verdict):
