@@ -9,14 +9,18 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
+# Many tests spend their time waiting, so more workers than cores still pay.
+PYTEST := $(BIN)/pytest -q --numprocesses 4 --dist worksteal $(if $(PROVIDER),--provider $(PROVIDER))
+
 # These two run on a throw-away engine, which takes its images from Docker.
 OTHER_ENGINE := $(filter gvisor podman,$(PROVIDER))
-CONFORMANCE := $(if $(OTHER_ENGINE),scripts/with_engine.sh $(PROVIDER)) $(BIN)/pytest tests/conformance $(if $(PROVIDER),--provider $(PROVIDER))
+CONFORMANCE := $(if $(OTHER_ENGINE),scripts/with_engine.sh $(PROVIDER)) $(PYTEST) tests/conformance
 ENGINES := $(addprefix engine-,$(if $(OTHER_ENGINE),docker,$(or $(filter local docker,$(PROVIDER)),local docker)))
 
 # Root and a plain user take different paths through every provider, and only root can test both.
 ifeq ($(shell uname):$(shell id -u),Linux:0)
-AS_PLAIN_USER := $(BIN)/python scripts/as_plain_user.py $(CONFORMANCE) $(if $(PROVIDER),,tests/providers) -p no:cacheprovider -m "not slow"
+AS_PLAIN_USER := $(BIN)/python scripts/as_plain_user.py $(PYTEST) -p no:cacheprovider -m "not slow" \
+	tests/conformance/test_providers.py tests/providers
 else
 AS_PLAIN_USER := @echo "Skipping the second pass as another user: it needs root on Linux."
 endif
@@ -32,7 +36,8 @@ demo: $(INSTALLED) engine-local ## Analyse a CSV in a sandbox and stop a runaway
 	$(BIN)/python examples/demo.py
 
 test: lint $(ENGINES) ## Lint, then run every test this machine can, naming those it skips
-	$(BIN)/pytest
+	@# A folder must be named for its conftest.py to print the table of providers.
+	$(PYTEST) $(sort $(dir $(wildcard tests/*/test_*.py))) $(wildcard tests/test_*.py)
 	$(AS_PLAIN_USER)
 
 lint: $(INSTALLED) ## Check style, formatting, types and the direction of imports
