@@ -6,8 +6,11 @@ from sandyard.testing._defaults import DefaultCases
 from sandyard.testing._hostile import HostileCases
 from sandyard.testing._lifecycle import LifecycleCases
 from sandyard.testing._limits import LimitCases
+from sandyard.testing._manager import ManagerCases
 from sandyard.testing._mounts import MountCases
 from sandyard.testing._named import NamedCases
+from sandyard.testing._processes import ProcessCases
+from sandyard.testing._snapshots import SnapshotCases
 from sandyard.testing._stress import StressCases
 from sandyard.testing._threads import ThreadCases
 from sandyard.testing._tools import ToolCases
@@ -18,6 +21,9 @@ class ConformanceSuite(
     StressCases,
     ThreadCases,
     NamedCases,
+    ManagerCases,
+    SnapshotCases,
+    ProcessCases,
     LifecycleCases,
     HostileCases,
     LimitCases,

@@ -5,6 +5,7 @@ import hashlib
 import random
 import time
 import weakref
+from collections.abc import Callable
 
 import pytest
 
@@ -201,7 +202,11 @@ class ProcessCases(Cases):
     ) -> None:
         box = start()
         quiet, held_up = box.spawn(LINGER), box.spawn(FLOOD)
-        calls = [quiet.wait, lambda: list(quiet), lambda: [held_up.write(bytes(MIB)) for _ in range(8)]]
+        calls: list[Callable[[], object]] = [
+            quiet.wait,
+            lambda: list(quiet),
+            lambda: [held_up.write(bytes(MIB)) for _ in range(8)],
+        ]
         blocked = [in_background(call) for call in calls]
         _let_buffers_fill()
         assert not any(call.done() for call in blocked)

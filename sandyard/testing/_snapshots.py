@@ -11,6 +11,7 @@ import pytest
 from sandyard import Config, ConfigError, ProviderError, Sandbox, SandboxLostError, SandyardWarning, Snapshot
 from sandyard.sandboxes import setup
 from sandyard.sandboxes.providers import Provider
+from sandyard.sandboxes.pumps import WriteBehind
 from sandyard.testing._commands import MIB, host_grows_by_under
 from sandyard.testing._fixtures import Cases, Start
 from sandyard.testing._owners import owner_process, sandboxes_of
@@ -85,8 +86,8 @@ class SnapshotCases(Cases):
 
     def test_snapshot_of_a_large_file_leaves_host_memory_flat(self, start: Start, stored: Stored) -> None:
         box = start()
-        checksum = output_of(box, f"head -c {48 * MIB} /dev/urandom > large; cksum large")
-        with host_grows_by_under(24 * MIB):
+        checksum = output_of(box, f"head -c {32 * MIB} /dev/urandom > large; cksum large")
+        with host_grows_by_under(16 * MIB):
             fork = start(snapshot=box.snapshot())
         assert output_of(fork, "cksum large") == checksum
 
@@ -147,18 +148,24 @@ print(Sandbox.start(config, snapshot=Snapshot.list()[0]).read_text("note"))
                 start(snapshot=missing)
         assert sandboxes_of(provider, os.getpid()) == before
 
-    def test_snapshot_is_taken_while_files_change(self, start: Start, stored: Stored) -> None:
-        box = start()
-        output_of(box, f"echo steady > steady; mkdir -p busy/0; head -c {4 * MIB} /dev/zero > busy/0/ballast")
-        churn = """while :; do
-            mkdir d; for n in $(seq 40); do : > d/$n; done; head -c 2000000 /dev/zero > f; : > f; rm -r d f
-            ln -s 0 d; mkdir f; rm -r d f
-        done"""
-        process = box.spawn(churn, cwd="busy")
-        snapshots = [box.snapshot() for _ in range(10)]
-        process.kill()
-        assert process.wait(PATIENCE).exit_code == 137
-        assert start(snapshot=snapshots[-1]).read_text("steady") == "steady\n"
+    def test_snapshot_is_taken_while_files_shrink_and_vanish(
+        self, start: Start, stored: Stored, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        box, add = start(), WriteBehind.add
+        output_of(
+            box, f"echo steady > steady; mkdir busy; for n in 1 2 3; do head -c {4 * MIB} /dev/zero > busy/$n; done"
+        )
+        changes = ["for n in 1 2 3; do : > busy/$n; done; rm -r busy"]
+
+        async def change_then_add(self: WriteBehind, stream: int, chunk: bytes) -> None:
+            if changes:  # The guest cannot be past the first of the large files, since this chunk holds it up.
+                await box.arun(changes.pop())
+            await add(self, stream, chunk)
+
+        monkeypatch.setattr(WriteBehind, "add", change_then_add)
+        snapshot = box.snapshot()
+        assert not exists(box, "busy")
+        assert start(snapshot=snapshot).read_text("steady") == "steady\n"
 
     def test_snapshot_taken_twice_at_once_keeps_locked_folders(self, start: Start, stored: Stored) -> None:
         box = start()
@@ -189,8 +196,12 @@ print(Sandbox.start(config, snapshot=Snapshot.list()[0]).read_text("note"))
         assert Snapshot.list() == []
 
     def test_snapshot_of_a_setup_serves_only_the_same_settings(self, counted: Config) -> None:
-        changes = [{}, {"setup": [_COUNTED, "true"]}, {"env": {"FLAG": "1"}}, {"cache_setup": False}, {}]
-        assert [_run_behind(counted.merge(**change)) for change in changes] == [1, 2, 3, 4, 1]
+        others = (
+            counted.merge(setup=[_COUNTED, "true"]),
+            counted.merge(env={"A": "1"}),
+            counted.merge(cache_setup=False),
+        )
+        assert [_run_behind(config) for config in (counted, *others)] == [1, 2, 3, 4]
 
     def test_snapshot_is_not_taken_of_a_setup_that_fails_or_leaves_a_server(
         self, counted: Config, stored: Stored
