@@ -170,9 +170,8 @@ def test_forked_child_that_leaves_the_block_spares_its_parents_sandboxes() -> No
     program = """
 import os, sys
 from sandyard import SandboxManager
-with SandboxManager(provider="local", warm=1, setup=["sleep 0.3"], cache_setup=False) as manager:
+with SandboxManager(provider="local", warm=1, setup=["sleep 600"]), SandboxManager(provider="local") as manager:
     box = manager.get("key")
-    box.run("sleep 0.1")
     if not os.fork():
         sys.exit()
     print(os.wait()[1], box.run("echo alive").stdout, end="")
