@@ -122,9 +122,13 @@ def describe(
     session: Session, command: Command, cwd: RemotePath | None, env: Mapping[str, str] | None
 ) -> dict[str, Any]:
     """Check what is to be run, and put it as the guest takes it."""
-    words = [command] if isinstance(command, str) else [os.fsdecode(word) for word in command]
-    if not words or any("\0" in word for word in words):
-        raise ConfigError("command: must be a string or a list of at least one, with no NUL character")
+    try:
+        words = [command] if isinstance(command, str) else [os.fsdecode(word) for word in command]
+        is_valid = bool(words) and not any(b"\0" in os.fsencode(word) for word in words)
+    except (TypeError, UnicodeError):
+        is_valid = False
+    if not is_valid:
+        raise ConfigError("command: must be a string, or a list of at least one string or path, with no NUL character")
     with explained("arguments", "env"):
         variables = _VARIABLES.validate_python(dict(env)) if env else None
     folder = None if cwd is None else session.absolute(cwd)
@@ -201,6 +205,8 @@ def _decode(*tapes: Tape) -> list[tuple[int, str]]:
 def _input_stream(stdin: Input | None) -> AsyncIterator[bytes] | None:
     if isinstance(stdin, AsyncIterable):
         return _from_caller(aiter(stdin))
+    if not isinstance(stdin, str | bytes | bytearray | None):
+        raise ConfigError(f"stdin: must be text, bytes or an async iterable of bytes, not {type(stdin).__name__}")
     return None if stdin is None else once(stdin.encode() if isinstance(stdin, str) else stdin)
 
 

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
+from pydantic import TypeAdapter
+
 from sandyard.sandboxes import bootstrap, limits, mounts, portal, setup, snapshots
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError, SandyardError, SetupError
@@ -45,6 +47,9 @@ async def _launch(config: Config, snapshot: snapshots.Snapshot | None, name: str
     session = await first_available(config, lambda provider: _boot(provider, plan, name, key))
     async with closed_on_failure(session):
         await mounts.verify(session, plan.mounts)
+        is_chosen = "workdir" in config.model_fields_set
+        if is_chosen and not await session.channel.call("can_work", {}, TypeAdapter(bool), patience=_BOOT_SECONDS):
+            raise ConfigError(f"workdir: {config.workdir} cannot be made or entered. Choose one such as /workspace")
         session.trail.record(
             "start",
             image=None if session.provider == "local" else config.image,

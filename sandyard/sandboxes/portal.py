@@ -18,8 +18,10 @@ T = TypeVar("T")
 P = ParamSpec("P")
 Work = Coroutine[Any, Any, T]
 Errand = Callable[[], None]
+Undo = Callable[[T], Awaitable[object]] | None
 
 _CLEANUP_SECONDS = 30
+_SIGNAL_CHECK_SECONDS = 0.2
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
@@ -36,7 +38,7 @@ def loop() -> asyncio.AbstractEventLoop:
         return _loop
 
 
-def run(work: Work[T], undo: Callable[[T], Awaitable[object]] | None = None) -> T:
+def run(work: Work[T], undo: Undo[T] = None) -> T:
     """Run `work` on the loop and block for its result.
 
     An interrupt cancels it and waits for its clean-up. If it had just succeeded, `undo` gets the unwanted result.
@@ -48,7 +50,7 @@ def run(work: Work[T], undo: Callable[[T], Awaitable[object]] | None = None) -> 
     job = _Job(work, _Caller(inbox.put, is_async=False), undo)
     try:
         job.start()
-        while errand := inbox.get():
+        while errand := _wait_interruptibly(inbox):
             errand()
     except BaseException:
         cleaned = threading.Event()
@@ -58,7 +60,7 @@ def run(work: Work[T], undo: Callable[[T], Awaitable[object]] | None = None) -> 
     return job.result()
 
 
-async def arun(work: Work[T], undo: Callable[[T], Awaitable[object]] | None = None) -> T:
+async def arun(work: Work[T], undo: Undo[T] = None) -> T:
     """Like `run`, for a caller on any event loop."""
     if _is_on_loop():
         return await work
@@ -69,7 +71,10 @@ async def arun(work: Work[T], undo: Callable[[T], Awaitable[object]] | None = No
         job.start()
         while errand := await inbox.get():
             errand()
-    except asyncio.CancelledError:
+    except GeneratorExit:
+        job.cancel(lambda: None)
+        raise
+    except BaseException:
         cleaned = here.create_future()
         job.cancel(functools.partial(_call_on, here, cleaned.set_result, None))
         await asyncio.wait([cleaned], timeout=_CLEANUP_SECONDS)
@@ -87,12 +92,12 @@ def on_loop(method: Callable[P, Work[T]]) -> Callable[P, Work[T]]:
     return hop
 
 
-def blocking(method: Callable[Concatenate[Any, P], Work[T]]) -> Callable[Concatenate[Any, P], T]:
+def blocking(method: Callable[Concatenate[Any, P], Work[T]], undo: Undo[T] = None) -> Callable[Concatenate[Any, P], T]:
     """Make the sync twin of an async method whose name starts with `a`."""
 
     @functools.wraps(method)
     def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return run(method(self, *args, **kwargs))
+        return run(method(self, *args, **kwargs), undo)
 
     twin.__name__ = method.__name__[1:].rstrip("_")
     twin.__qualname__ = method.__qualname__.removesuffix(method.__name__) + twin.__name__
@@ -166,7 +171,7 @@ class _Caller(NamedTuple):
 class _Job(Generic[T]):
     _task: asyncio.Task[T] | None = None
 
-    def __init__(self, work: Work[T], caller: _Caller, undo: Callable[[T], Awaitable[object]] | None) -> None:
+    def __init__(self, work: Work[T], caller: _Caller, undo: Undo[T]) -> None:
         self._work, self._caller, self._undo = work, caller, undo
 
     def start(self) -> None:
@@ -196,6 +201,13 @@ class _Job(Generic[T]):
             then()
 
 
+def _wait_interruptibly(inbox: queue.SimpleQueue[T]) -> T:
+    """A signal that the kernel hands to another thread does not wake this one, which alone can act on it."""
+    while True:
+        with suppress(queue.Empty):
+            return inbox.get(timeout=_SIGNAL_CHECK_SECONDS)
+
+
 def _is_on_loop() -> bool:
     try:
         return asyncio.get_running_loop() is _loop
@@ -211,10 +223,18 @@ def _call_on(target: asyncio.AbstractEventLoop, function: Callable[..., object],
 def _settle(future: asyncio.Future[T], value: T, error: BaseException | None) -> None:
     if future.done():
         return
-    if error:
+    if isinstance(error, StopIteration | SystemExit | KeyboardInterrupt):  # which would hang a task, or end the loop
+        future.set_exception(_wrapped(error))
+    elif error:
         future.set_exception(error)
     else:
         future.set_result(value)
+
+
+def _wrapped(error: BaseException) -> RuntimeError:
+    wrapper = RuntimeError(f"A callback raised {error!r}")
+    wrapper.__cause__ = error
+    return wrapper
 
 
 def _follow(awaitable: Awaitable[T], outcome: asyncio.Future[T]) -> None:
@@ -226,7 +246,15 @@ def _follow(awaitable: Awaitable[T], outcome: asyncio.Future[T]) -> None:
         else:
             _call_on(loop(), _settle, outcome, None if task.exception() else task.result(), task.exception())
 
-    task = asyncio.ensure_future(awaitable)
+    async def contained() -> T:
+        try:
+            return await awaitable
+        except (SystemExit, KeyboardInterrupt) as error:
+            if _is_on_loop():
+                raise _wrapped(error) from error
+            raise
+
+    task = asyncio.ensure_future(contained())
     task.add_done_callback(report)
     _call_on(loop(), outcome.add_done_callback, lambda _: _call_on(task.get_loop(), task.cancel))
 

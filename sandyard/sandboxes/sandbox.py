@@ -118,13 +118,12 @@ class Sandbox(Closing):
         """Run a string in the shell, or a list as it stands, exactly once, and wait for its first process to end.
 
         A timeout or a cancellation kills all that the command started, and nothing else. `on_output` gets all the
-        output, uncapped, in the caller's own thread or event loop; if it raises, the command is killed.
+        output, uncapped, in the caller's own thread or event loop; if it raises, a command still running is killed.
         """
         return await run_command(
             self._session, command, timeout=timeout, cwd=cwd, env=env, stdin=stdin, on_output=on_output
         )
 
-    @on_loop
     async def aspawn(
         self,
         command: Command,
@@ -141,14 +140,17 @@ class Sandbox(Closing):
         arguments = describe(self._session, command, cwd, env)
         arguments["timeout"] = None if timeout is None else checked_duration("timeout", timeout)
         arguments["terminal"] = checked_size((24, 80) if pty is True else pty) if pty else None
-        process = Process(self._session, arguments, keep_alive=self)
-        await process._started()
-        return process
 
-    @on_loop
+        async def spawn() -> Process:
+            process = Process(self._session, arguments, keep_alive=self)
+            await process._started()
+            return process
+
+        return await portal.arun(spawn(), undo=Process.akill)
+
     async def asnapshot(self) -> Snapshot:
         """Store the files outside the mounts until the snapshot is deleted. Processes are not paused meanwhile."""
-        return await snapshots.take(self._session)
+        return await portal.arun(snapshots.take(self._session), undo=Snapshot.adelete)
 
     @on_loop
     async def awrite_bytes(self, path: RemotePath, data: bytes) -> None:
@@ -195,8 +197,8 @@ class Sandbox(Closing):
             await named.destroy(self.name, self.id)
 
     run = blocking(arun)
-    spawn = blocking(aspawn)
-    snapshot = blocking(asnapshot)
+    spawn = blocking(aspawn, undo=Process.akill)
+    snapshot = blocking(asnapshot, undo=Snapshot.adelete)
     destroy = blocking(adestroy)
     write_bytes = blocking(awrite_bytes)
     read_bytes = blocking(aread_bytes)

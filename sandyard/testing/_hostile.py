@@ -62,6 +62,20 @@ class HostileCases(Cases):
                 turn + 1
             )
 
+    @pytest.mark.parametrize("damage", ["chmod 644 .", "cd /; rmdir workspace; touch workspace", "chmod 644 /"])
+    def test_c10_commands_still_run_after_the_working_folder_is_spoilt(self, start: Start, damage: str) -> None:
+        box = require_isolation(start())
+        box.run(damage)
+        assert box.run("rm -f /workspace; chmod 755 /workspace; echo mended").stdout == "mended\n"
+        assert output_of(box, "pwd") == "/workspace"
+
+    def test_c10_idle_shells_cannot_be_written_to(self, start: Start) -> None:
+        box = require_isolation(start())
+        for _ in range(3):
+            box.run("true")
+        box.run("for fd in /proc/[0-9]*/fd/9; do printf 'echo planted; ' > $fd; done")
+        assert [output_of(box, "echo own") for _ in range(3)] == ["own"] * 3
+
     def test_c10_sandbox_outlives_deleting_every_file(self, start: Start) -> None:
         box = require_isolation(start())
         box.write_text("/workspace/doomed.txt", "doomed")

@@ -30,6 +30,7 @@ _TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
 _TERMINAL = {"TERM": "xterm-256color"}
 _TERMINAL_BUFFER = 128 << 10
 _CTRL_D = b"\x04"
+_ADRIFT = b"sandyard: %s cannot be entered, so this command starts in /\n"
 _EVICTED = b"sandyard: an earlier command's background processes used up the pids limit, and were stopped\n"
 
 
@@ -38,7 +39,7 @@ class Runner:
 
     def __init__(self, reactor: Reactor, reaper: Reaper, limits: Limits, layout: Layout) -> None:
         self.reactor, self.reaper, self.limits, self.layout = reactor, reaper, limits, layout
-        self.shell = which("bash", layout.environment) or which("sh", layout.environment) or "/bin/sh"
+        self.shell = which("bash", layout.environment) or which("bash", {}) or "/bin/sh"
         layout.environment.setdefault("SHELL", self.shell)  # or bash would look it up at every start
         self.no_input = os.open(os.devnull, os.O_RDONLY)
         self.standby = Standby(self.shell, layout, reaper, self.no_input, limits.pids)
@@ -57,13 +58,26 @@ class Runner:
 
             resize(self.terminals[handle], size)
 
-    def enter(self, folder: str | None) -> None:
-        """Make `folder` current, for the next process to inherit. The guest's own paths are all absolute."""
-        if not os.path.isdir(self.layout.workdir):
+    def enter(self, folder: str | None) -> bool:
+        """Make `folder` current, for the next process to inherit. The guest's own paths are all absolute.
+
+        With none, use the working folder, mending it if need be. If that fails, return false from `/`, so that a
+        command can still put it right.
+        """
+        try:
+            os.chdir(folder or self.layout.workdir)
+        except OSError:
             self.layout.furnish()
-            with suppress(OSError):
-                os.makedirs(self.layout.workdir, exist_ok=True)
-        os.chdir(folder or self.layout.workdir)
+            try:
+                if not folder:
+                    os.makedirs(self.layout.workdir, exist_ok=True)
+                os.chdir(folder or self.layout.workdir)
+            except OSError:
+                if folder:
+                    raise
+                os.chdir("/")
+                return False
+        return True
 
 
 class Command:
@@ -104,7 +118,8 @@ class Command:
         self._hits_before: dict[str, int] = {}
 
     def start(self) -> None:
-        self._runner.enter(self._cwd)
+        if not self._runner.enter(self._cwd):
+            self._emit(frames.STDERR, _ADRIFT % os.fsencode(self._runner.layout.workdir))
         self._hits_before = self._limits.hits()
         shell = self._runner.standby.take(self._merge) if self._suits_standby else None
         if shell:
@@ -229,6 +244,8 @@ class Command:
                 chunk = b""
             if not chunk:
                 self._close_input()
+        while self._call.take():  # It has closed its input, and the host's writer must not wait for it.
+            pass
 
     def _close_input(self) -> None:
         self._runner.terminals.pop(self._handle, None)
@@ -291,7 +308,7 @@ class Command:
     def _finish(self, code: int) -> None:
         hit = [name for name, count in self._limits.hits().items() if count > self._hits_before[name]]
         if "pids" in hit:
-            self._runner.reaper.kill_marked({self._mark})  # or nothing more could start
+            self._limits.make_room(self._mark)
         if self._timed_out:
             hit.append("timeout")
         self._limits.running.discard(self._mark)

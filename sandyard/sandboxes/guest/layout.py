@@ -19,11 +19,12 @@ class Layout:
         self._mounts: list[str] = settings["mounts"]
         self._links: dict[str, str] = settings["links"]
         self.uid, self.gid, self._name, self.home = _choose_user(settings["user"])
+        self._bin = "/.local/bin" if self.is_mounted(self.home) else f"{self.home}/.local/bin"
         self.environment: dict[str, str] = {
             "PIP_BREAK_SYSTEM_PACKAGES": "1",  # There is no system here worth guarding from pip.
             "PYTHONUNBUFFERED": "1",  # Otherwise a program that is stopped loses what it printed.
             **_given_environment(),
-            "PATH": f"{self.home}/.local/bin:{os.environ.get('PATH', _DEFAULT_PATH)}",
+            "PATH": f"{self._bin}:{os.environ.get('PATH', _DEFAULT_PATH)}",
             "HOME": self.home,
             "USER": self._name,
             **settings["env"],
@@ -36,6 +37,9 @@ class Layout:
 
     def furnish(self) -> None:
         """Create whatever is missing, as far as that is allowed. It also mends a sandbox after `rm -rf /*`."""
+        with suppress(OSError):
+            if ~os.stat("/").st_mode & 0o700:
+                os.chmod("/", 0o1777)
         for path, target in self._links.items():
             with suppress(OSError):
                 os.symlink(target, path)
@@ -44,7 +48,7 @@ class Layout:
                 os.makedirs(folder, exist_ok=True)
                 if not self.is_mounted(folder):
                     os.chmod(folder, 0o1777)
-        for folder in (self.workdir, self.home, f"{self.home}/.local", f"{self.home}/.local/bin"):
+        for folder in (self.workdir, self.home, f"{self.home}/.local", self._bin, self.environment["HOME"]):
             self._provide_folder(folder)
         if not any(row[2] == str(self.uid) for row in _table("/etc/passwd")):
             self._append("/etc/passwd", f"{self._name}:x:{self.uid}:{self.gid}::{self.home}:/bin/sh")
@@ -54,9 +58,9 @@ class Layout:
             self._append("/etc/hosts", f"127.0.0.1 localhost {os.uname().nodename}\n::1 ip6-localhost")
         for name in ("python", "pip"):
             versioned = which(f"{name}3", self.environment)
-            if versioned and not which(name, self.environment) and not self.is_mounted(self.home):
+            if versioned and not which(name, self.environment):
                 with suppress(OSError):
-                    os.symlink(versioned, f"{self.home}/.local/bin/{name}")
+                    os.symlink(versioned, f"{self._bin}/{name}")
 
     def is_as_furnished(self, path: str, info: os.stat_result) -> bool:
         """Whether this is a file that every sandbox writes for itself, and that no command has touched."""
@@ -73,7 +77,7 @@ class Layout:
 
     def _provide_folder(self, folder: str) -> None:
         with suppress(OSError):
-            if not self.is_mounted(folder):
+            if folder.startswith("/") and not self.is_mounted(folder):
                 os.makedirs(folder, exist_ok=True)
                 os.chown(folder, self.uid, self.gid)
 

@@ -96,6 +96,13 @@ class Limits:
         """Whether the guest itself may write `size` more bytes outside the mounts. Any thread may ask."""
         return self._disk.admit(size) if self._disk else True
 
+    def make_room(self, mark: int) -> None:
+        """After a hit of the pids limit, kill a finished command's leftovers, unless they had little part in it."""
+        tasks = _tasks_by_mark()
+        is_crowded = self._guest_threads + sum(tasks.values()) > self.pids * 3 // 4
+        if tasks[mark] >= self.pids // 3 or (is_crowded and tasks[mark] == max(tasks.values(), default=0)):
+            self._reaper.kill_marked({mark})
+
     def evict_hoarder(self) -> bool:
         """Kill the leftovers of a finished command if they hold much of the pids limit, as a fork bomb's do."""
         for mark, count in _tasks_by_mark().most_common(1):

@@ -57,6 +57,7 @@ class Guest:
         self._prompt: dict[str, Callable[..., object]] = {
             "ping": lambda: None,
             "hello": lambda: {mount: _describe_mount(mount) for mount in self._mounts},
+            "can_work": lambda: self._runner.enter(None),
             "has_processes": self._runner.has_processes,
             "stay": self._stay,
             "kill": self._runner.kill,

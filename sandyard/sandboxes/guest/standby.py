@@ -5,6 +5,7 @@ Each shell serves a single command, with a mark and pipes of its own, just as a 
 
 from __future__ import annotations
 
+import _socket
 import os
 import select
 import signal
@@ -26,14 +27,16 @@ _AWAIT_COMMAND = (
 )
 _MOST_WAITING = 2  # so that commands in quick succession find one ready too
 _PIDS_FOR_EACH = 32
-_LONGEST_COMMAND = 1000  # bash reads a pipe one byte at a time.
+_LONGEST_COMMAND = 1000  # bash reads it one byte at a time.
+_ACTED_ON_AT_START = {"BASH_ENV", "BASHOPTS", "SHELLOPTS", "TMOUT"}
 
 
 class WaitingShell:
     def __init__(self, bash: str, layout: Layout, no_input: int, merge: bool) -> None:
         self.fits = merge, _folder()
         self.mark = kernel.next_mark()
-        self._unread, self._script = os.pipe()
+        # Any command could open a pipe through /proc, and fill it or add to it. A socket cannot be opened.
+        self._unread, self._script = (end.detach() for end in _socket.socketpair())
         pipes = {kind: os.pipe() for kind in ((frames.DATA,) if merge else (frames.DATA, frames.STDERR))}
         self.outputs = {ours: kind for kind, (ours, _) in pipes.items()}
         theirs = [fd for _, fd in pipes.values()]
@@ -70,7 +73,7 @@ class Standby:
     def __init__(self, shell: str, layout: Layout, reaper: Reaper, no_input: int, pids_limit: int) -> None:
         self._most = min(_MOST_WAITING, pids_limit // _PIDS_FOR_EACH)
         self._shell, self._layout, self._reaper, self._no_input = shell, layout, reaper, no_input
-        self._is_possible = os.path.basename(shell) == "bash" and "BASH_ENV" not in layout.environment
+        self._is_possible = os.path.basename(shell) == "bash" and _ACTED_ON_AT_START.isdisjoint(layout.environment)
         self._waiting: list[WaitingShell] = []
         self._commands = 0
 

@@ -84,6 +84,8 @@ def explain_failure(stderr: str) -> ProviderError:
             "Elsewhere, check the sysctls kernel.unprivileged_userns_clone and user.max_user_namespaces. "
             'Inside a container, or to change nothing, use provider = "docker"'
         )
+    if "Can't" in stderr and "Read-only file system" in stderr:
+        return ProviderError(f"A mount lies in a system folder, which is read-only. Use such as /data ({stderr})")
     return ProviderError(f"The local sandbox did not start: {stderr or 'it was killed, perhaps for lack of memory'}")
 
 
