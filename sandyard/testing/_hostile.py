@@ -62,7 +62,14 @@ class HostileCases(Cases):
                 turn + 1
             )
 
-    @pytest.mark.parametrize("damage", ["chmod 644 .", "cd /; rmdir workspace; touch workspace", "chmod 644 /"])
+    @pytest.mark.parametrize(
+        "damage",
+        [
+            "chmod 644 .",
+            "cd /; rmdir workspace; touch workspace",
+            "chmod 644 /; i=0; while [ $((i += 1)) -lt 50000 ]; do :; done",
+        ],
+    )
     def test_c10_commands_still_run_after_the_working_folder_is_spoilt(self, start: Start, damage: str) -> None:
         box = require_isolation(start())
         box.run(damage)

@@ -307,6 +307,8 @@ class Command:
 
     def _finish(self, code: int) -> None:
         hit = [name for name, count in self._limits.hits().items() if count > self._hits_before[name]]
+        if "memory" in hit:
+            self._limits.free_memory()
         if "pids" in hit:
             self._limits.make_room(self._mark)
         if self._timed_out:

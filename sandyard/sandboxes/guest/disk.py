@@ -14,7 +14,7 @@ from .changes import changed_files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Iterator
 
     from .layout import Layout
     from .reactor import Callback, Reactor
@@ -30,10 +30,10 @@ class DiskWatch:
     """Usage is the size of every file outside the mounts that was made or changed since the start.
 
     Measuring walks the whole tree, so it is put off until the underlying disk, which the host shares, has changed by
-    enough for the limit to be within reach. `stop` is told whether the sandbox was over the limit already.
+    enough for the limit to be within reach.
     """
 
-    def __init__(self, reactor: Reactor, limit: int, layout: Layout, stop: Callable[[bool], None]) -> None:
+    def __init__(self, reactor: Reactor, limit: int, layout: Layout, stop: Callback) -> None:
         self._reactor, self._limit, self._stop = reactor, limit, stop
         self._layout = layout
         self._usage = 0
@@ -88,7 +88,7 @@ class DiskWatch:
             if not self._count(up_to=self._ceiling()):
                 self._stop_writers()
                 if not self._count(up_to=2 * self._limit + _RUNAWAY):
-                    processes.end_sandbox("it went far past its disk limit")
+                    processes.end_sandbox("it went far past its disk limit, or nested folders too deep to be measured")
             self._routine_due = time.monotonic() + max(_MIN_REST, (time.monotonic() - started) * _REST_FACTOR)
 
     def _count(self, up_to: int) -> bool:
@@ -111,7 +111,7 @@ class DiskWatch:
 
     def _stop_writers(self) -> None:
         stopped = threading.Event()
-        self._reactor.soon(lambda: self._stop(self._usage > self._limit))
+        self._reactor.soon(self._stop)
         self._reactor.soon(stopped.set)
         stopped.wait()
 

@@ -12,6 +12,7 @@ from . import seccomp, syscalls
 
 _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
 _SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_TSYNC = 1, 1
+_IPC_RMID = 0
 _CAPABILITY_VERSION_3 = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -71,6 +72,10 @@ def next_mark() -> int:
 
 def mark_of(pid: int) -> int:
     return resource.prlimit(pid, _MARK)[1]
+
+
+def remove_shared_memory(segment: int) -> None:
+    _libc.shmctl(segment, _IPC_RMID, None)
 
 
 def _call(function: ctypes._NamedFuncPointer, *arguments: int | bytes) -> None:

@@ -7,7 +7,8 @@ import resource
 from collections import Counter
 from contextlib import suppress
 
-from . import processes
+from . import kernel, processes
+from .writers import Writers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from .reactor import Callback, Reactor
 
 _POLL_SECONDS = 0.05
+_MEMORY_FOR_EACH_FILE = 4096  # four times what one takes
 _NEARLY_FULL = 16 << 10
 _RLIMIT_HEADROOM = 2 << 30
 _REFUSED_A_TASK = (b"temporarily unavailable", b"start new thread", b"annot fork")
@@ -39,7 +41,9 @@ class Limits:
         self._memory: int = settings["limits"]["memory"]
         self.pids: int = settings["limits"]["pids"]
         self._kept_here: list[str] = settings["enforce"]
-        self._in_memory: list[str] = settings["in_memory"]  # the file systems that count as memory
+        self._in_memory = [os.open(path, os.O_RDONLY) for path in settings["in_memory"]]  # file systems held in RAM
+        self._files_seen = 0
+        self._writers = Writers(reaper, self.running, settings["limits"]["disk"])
         self._hits: Counter[str] = Counter()
         self._counters = _open_counters()
         self._known: set[int] = set()
@@ -89,12 +93,18 @@ class Limits:
         if self._disk:
             self._disk.settle(then)
         else:
-            self._check_full(again=failed)
+            self._check_full(again=failed and b"No space left" in last_output)
             then()
 
     def admit(self, size: int) -> bool:
         """Whether the guest itself may write `size` more bytes outside the mounts. Any thread may ask."""
         return self._disk.admit(size) if self._disk else True
+
+    def free_memory(self) -> None:
+        """After a hit of the memory limit, remove the System V segments that the killed processes left behind."""
+        for row in map(bytes.split, processes.read("sysvipc/shm").splitlines()[1:]):
+            if row[6:7] == [b"0"]:  # nothing is attached
+                kernel.remove_shared_memory(int(row[1]))
 
     def make_room(self, mark: int) -> None:
         """After a hit of the pids limit, kill a finished command's leftovers, unless they had little part in it."""
@@ -153,20 +163,20 @@ class Limits:
                 self._reaper.kill_marked(mark for mark, _ in _tasks_by_mark().most_common(1))
 
     def _check_full(self, again: bool) -> None:
-        """Count the root filling up. While it stays full, only a command that fails counts `again`."""
+        """Count the root filling up. While it stays full, only a command that says so counts `again`."""
         root = os.statvfs("/")
         is_full = root.f_bavail * root.f_frsize < _NEARLY_FULL
         if is_full and (again or not self._was_full):
             self.record("disk")
         self._was_full = is_full
+        # An empty file takes no room there, but it does take memory, which no process could be killed to free.
+        before, self._files_seen = self._files_seen, sum(map(_files_on, self._in_memory))
+        if self._files_seen > max(before, self._memory // _MEMORY_FOR_EACH_FILE):
+            self._stop_writers()
 
-    def _stop_writers(self, was_over: bool) -> None:
-        """Suspect the running commands first, and background processes when that cannot be, or was not, enough."""
+    def _stop_writers(self) -> None:
         self.record("disk")
-        suspects: set[int | None] = {*self.running}
-        if was_over or not suspects:
-            suspects.update(map(processes.mark_of, processes.pids()))
-        self._reaper.kill_marked(suspects)
+        self._writers.stop()
 
 
 def _tasks_by_mark() -> Counter[int | None]:
@@ -191,15 +201,16 @@ def _lower_rlimit(which: int, value: int) -> None:
     resource.setrlimit(which, (value, value))
 
 
-def _bytes_used(path: str) -> int:
-    usage = os.statvfs(path)
+def _bytes_used(filesystem: int) -> int:
+    usage = os.fstatvfs(filesystem)
     return (usage.f_blocks - usage.f_bfree) * usage.f_frsize
 
 
+def _files_on(filesystem: int) -> int:
+    usage = os.fstatvfs(filesystem)
+    return usage.f_files - usage.f_ffree
+
+
 def _proportional_size(pid: int, otherwise: int) -> int:
-    try:
-        with open(f"/proc/{pid}/smaps_rollup", "rb") as rollup:
-            words = rollup.read().split()
-        return int(words[words.index(b"Pss:") + 1]) * 1024
-    except (OSError, ValueError):
-        return otherwise
+    kibibytes = processes.figure(f"{pid}/smaps_rollup", b"Pss:")
+    return otherwise if kibibytes is None else kibibytes * 1024

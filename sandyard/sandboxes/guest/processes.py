@@ -17,24 +17,45 @@ if TYPE_CHECKING:
     from .reactor import Reactor
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_PROC = os.open("/proc", os.O_RDONLY)  # held open, since a command can make `/` unsearchable
 _KILL_PATIENCE = 2.0
 
 
 def pids() -> list[int]:
     """Every process but the guest."""
     guest = os.getpid()
-    return [pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pid != guest]
+    listing = _open(".", os.O_RDONLY)
+    try:
+        return [pid for pid in map(int, filter(str.isdigit, os.listdir(listing))) if pid != guest]
+    finally:
+        os.close(listing)
+
+
+def read(path: str) -> bytes:
+    """Return a small file of `/proc`, or nothing if it is gone or closed to us."""
+    try:
+        with open(path, "rb", buffering=0, opener=_open) as file:
+            return file.read(64 << 10)
+    except OSError:
+        return b""
+
+
+def figure(path: str, label: bytes) -> int | None:
+    """The number after `label` in a file of `/proc`."""
+    words = read(path).split()
+    return int(words[words.index(label) + 1]) if label in words else None
+
+
+def _open(path: str, flags: int) -> int:
+    return os.open(path, flags, dir_fd=_PROC)
 
 
 def census() -> Iterator[tuple[int, int, int]]:
     """Yield the id, number of threads and resident bytes of each process."""
     for pid in pids():
-        try:
-            with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
-                fields = stat.read(4096).rpartition(b")")[2].split()
+        fields = read(f"{pid}/stat").rpartition(b")")[2].split()
+        if fields:
             yield pid, max(int(fields[17]), 1), int(fields[21]) * _PAGE
-        except (OSError, IndexError):
-            continue
 
 
 def end_sandbox(reason: str) -> None:
@@ -46,8 +67,7 @@ def end_sandbox(reason: str) -> None:
 
 def newest_pid() -> int:
     """The id that was last given to a process or a thread. gVisor says 0."""
-    with open("/proc/loadavg", "rb", buffering=0) as load:
-        return int(load.read(256).split()[-1])
+    return int((read("loadavg") or b"0").split()[-1])
 
 
 def mark_of(pid: int) -> int | None:
@@ -64,7 +84,7 @@ def kill(pid: int) -> None:
 
 def offer_to_oom_killer(pid: int) -> None:
     """Make the kernel pick this process, and not the guest, when memory runs out."""
-    with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as score:
+    with suppress(OSError), open(f"{pid}/oom_score_adj", "wb", buffering=0, opener=_open) as score:
         score.write(b"1000")
 
 

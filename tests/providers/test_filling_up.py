@@ -1,0 +1,39 @@
+"""Ways of using up memory or disk that outlast the process responsible, and whom they cost."""
+
+import pytest
+
+from sandyard import Sandbox
+from sandyard.testing._probes import python, require_isolation
+
+SHARED_SEGMENTS = """
+import ctypes
+libc = ctypes.CDLL(None)
+libc.shmat.restype = ctypes.c_void_p
+for _ in range(40):
+    ctypes.memset(libc.shmat(libc.shmget(0, 4 << 20, 0o1600), None, 0), 1, 4 << 20)
+"""
+NEEDS_MEMORY = python("print(len(b'x' * (16 << 20)))")
+
+
+@pytest.mark.local
+def test_empty_files_cannot_use_up_the_memory():
+    with Sandbox.start(provider="local", limits={"memory": "128m"}) as box:
+        flood = python("for i in range(300000): open(f'/tmp/f{i}', 'w').close()")
+        assert require_isolation(box).run(flood).limit == "disk"
+        assert box.run("find /tmp -type f -delete").exit_code == 0
+        assert box.run(NEEDS_MEMORY).exit_code == 0
+
+
+def test_shared_memory_of_a_killed_process_is_freed(provider_fields):
+    with Sandbox.start(**provider_fields, limits={"memory": "96m"}) as box:
+        assert require_isolation(box).run(python(SHARED_SEGMENTS)).limit == "memory"
+        assert box.run(NEEDS_MEMORY).exit_code == 0
+
+
+def test_full_disk_spares_commands_that_wrote_nothing(provider_fields):
+    with Sandbox.start(**provider_fields, limits={"disk": "16m"}) as box:
+        bystander = require_isolation(box).spawn("read go; echo alive")
+        assert box.run("head -c 40000000 /dev/zero > fill").limit == "disk"
+        assert box.run("grep -q x /dev/null").limit is None
+        bystander.close_stdin()
+        assert bystander.wait().stdout == "alive\n"
