@@ -110,7 +110,7 @@ async def execute(
 async def prime(session: Session) -> None:
     """Make the first command of a warm sandbox as quick as any later one."""
     nothing = {"command": "", "timeout": 10, "keep": 1}
-    for _ in range(2):  # From its second command on, the guest keeps a shell waiting.
+    for _ in range(3):  # By then the guest keeps its two shells waiting.
         await session.channel.call("run", nothing, _EXIT, patience=11, on_data=_ignore)
 
 

@@ -121,7 +121,7 @@ class Command:
         if not self._runner.enter(self._cwd):
             self._emit(frames.STDERR, _ADRIFT % os.fsencode(self._runner.layout.workdir))
         self._hits_before = self._limits.hits()
-        shell = self._runner.standby.take(self._merge) if self._suits_standby else None
+        shell = self._runner.standby.take() if self._suits_standby else None
         if shell:
             self._adopt(shell, str(self._command))
         else:
@@ -152,7 +152,7 @@ class Command:
                 self._runner.enter(None)
             self._launch()
 
-        shell.give(command)
+        shell.give(command, self._merge)
         self._pid, self._mark = shell.pid, shell.mark
         for fd, kind in shell.outputs.items():
             self._listen_to(fd, kind)
@@ -322,4 +322,4 @@ class Command:
             omitted, self._buffer = list(self._buffer.omitted.values()), None
         self._call.reply({"exit_code": code, "limit": hit[0] if hit else None, "omitted": omitted})
         if self._suits_standby and not self._limits.running:
-            self._runner.standby.refill(self._merge)
+            self._runner.standby.refill()

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from .layout import Layout
     from .processes import Reaper
 
-# `bash -c` keeps its command in this variable too.
+# It is told where stderr goes, and then the command, which `bash -c` keeps in the same variable.
 _AWAIT_COMMAND = (
-    f"IFS= read -rd '' -u {SCRIPT_FD} BASH_EXECUTION_STRING || exit; exec {SCRIPT_FD}<&-; SECONDS=0; "
-    'eval -- "$BASH_EXECUTION_STRING"'
+    f"read -rn 1 -u {SCRIPT_FD} && IFS= read -rd '' -u {SCRIPT_FD} BASH_EXECUTION_STRING || exit; "
+    f'exec 2>&$REPLY {SCRIPT_FD}<&-; unset REPLY; SECONDS=0; eval -- "$BASH_EXECUTION_STRING"'
 )
 _MOST_WAITING = 2  # so that commands in quick succession find one ready too
 _PIDS_FOR_EACH = 32
@@ -32,16 +32,16 @@ _ACTED_ON_AT_START = {"BASH_ENV", "BASHOPTS", "SHELLOPTS", "TMOUT"}
 
 
 class WaitingShell:
-    def __init__(self, bash: str, layout: Layout, no_input: int, merge: bool) -> None:
-        self.fits = merge, _folder()
+    def __init__(self, bash: str, layout: Layout, no_input: int) -> None:
+        self.folder = _folder()
         self.mark = kernel.next_mark()
         # Any command could open a pipe through /proc, and fill it or add to it. A socket cannot be opened.
         self._unread, self._script = (end.detach() for end in _socket.socketpair())
-        pipes = {kind: os.pipe() for kind in ((frames.DATA,) if merge else (frames.DATA, frames.STDERR))}
-        self.outputs = {ours: kind for kind, (ours, _) in pipes.items()}
-        theirs = [fd for _, fd in pipes.values()]
+        (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
+        self.outputs = {stdout: frames.DATA, stderr: frames.STDERR}
+        theirs = their_stdout, their_stderr
         try:
-            self.pid = spawn(_AWAIT_COMMAND, layout.environment, bash, (no_input, theirs[0], theirs[-1]), self._unread)
+            self.pid = spawn(_AWAIT_COMMAND, layout.environment, bash, (no_input, *theirs), self._unread)
         except OSError:
             self.discard()
             raise
@@ -49,8 +49,8 @@ class WaitingShell:
             for fd in theirs:
                 os.close(fd)
 
-    def give(self, command: str) -> None:
-        os.write(self._script, command.encode() + b"\0")
+    def give(self, command: str, merge: bool) -> None:
+        os.write(self._script, f"{1 if merge else 2}{command}\0".encode())
         with suppress(OSError):
             os.kill(self.pid, signal.SIGCONT)  # An earlier command may have stopped every process.
 
@@ -86,21 +86,21 @@ class Standby:
         is_plain_text = command.replace("\n", " ").replace("\t", " ").isprintable()
         return self._is_possible and len(command) <= _LONGEST_COMMAND and is_plain_text
 
-    def take(self, merge: bool) -> WaitingShell | None:
+    def take(self) -> WaitingShell | None:
         """Call this in the working folder."""
         while self._waiting:
             shell = self._waiting.pop(0)
-            if shell.fits == (merge, _folder()):
+            if shell.folder == _folder():
                 return shell
             shell.discard()
         return None
 
-    def refill(self, merge: bool) -> None:
+    def refill(self) -> None:
         self._commands += 1
         with suppress(OSError):
             while len(self._waiting) < min(self._commands - 1, self._most):  # Many sandboxes run just one command.
                 os.chdir(self._layout.workdir)
-                shell = WaitingShell(self._shell, self._layout, self._no_input, merge)
+                shell = WaitingShell(self._shell, self._layout, self._no_input)
                 self._waiting.append(shell)
                 self._reaper.expect(shell.pid, partial(self._on_exit, shell))
 
