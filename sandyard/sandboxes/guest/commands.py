@@ -1,4 +1,4 @@
-"""Runs commands: their input and output, their timeout, and the limit that they hit."""
+"""Runs one command: its input and output, its timeout, and the limit that it hit."""
 
 from __future__ import annotations
 
@@ -8,21 +8,16 @@ import os
 from contextlib import suppress
 from functools import partial
 
-from . import frames, kernel, processes
-from .layout import which
+from . import frames, kernel
 from .output import OutputBuffer
 from .spawn import spawn
-from .standby import Standby
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .layout import Layout
-    from .limits import Limits
     from .link import Call
-    from .processes import Reaper
-    from .reactor import Reactor
+    from .runner import Runner
     from .standby import WaitingShell
 
 _F_GETPIPE_SZ = 1032
@@ -32,52 +27,6 @@ _TERMINAL_BUFFER = 128 << 10
 _CTRL_D = b"\x04"
 _ADRIFT = b"sandyard: %s cannot be entered, so this command starts in /\n"
 _EVICTED = b"sandyard: an earlier command's background processes used up the pids limit, and were stopped\n"
-
-
-class Runner:
-    """What all commands share."""
-
-    def __init__(self, reactor: Reactor, reaper: Reaper, limits: Limits, layout: Layout) -> None:
-        self.reactor, self.reaper, self.limits, self.layout = reactor, reaper, limits, layout
-        self.shell = which("bash", layout.environment) or which("bash", {}) or "/bin/sh"
-        layout.environment.setdefault("SHELL", self.shell)  # or bash would look it up at every start
-        self.no_input = os.open(os.devnull, os.O_RDONLY)
-        self.standby = Standby(self.shell, layout, reaper, self.no_input, limits.pids)
-        self.marks: dict[str, int] = {}  # by the handle of each spawned command, also after its end
-        self.terminals: dict[str, int] = {}
-
-    def has_processes(self) -> bool:
-        return not all(map(self.standby.holds, processes.pids()))
-
-    def kill(self, handle: str) -> None:
-        self.reaper.kill_marked({self.marks.pop(handle, None)})
-
-    def resize(self, handle: str, size: list[int]) -> None:
-        if handle in self.terminals:
-            from .terminal import resize
-
-            resize(self.terminals[handle], size)
-
-    def enter(self, folder: str | None) -> bool:
-        """Make `folder` current, for the next process to inherit. The guest's own paths are all absolute.
-
-        With none, use the working folder, mending it if need be. If that fails, return false from `/`, so that a
-        command can still put it right.
-        """
-        try:
-            os.chdir(folder or self.layout.workdir)
-        except OSError:
-            self.layout.furnish()
-            try:
-                if not folder:
-                    os.makedirs(self.layout.workdir, exist_ok=True)
-                os.chdir(folder or self.layout.workdir)
-            except OSError:
-                if folder:
-                    raise
-                os.chdir("/")
-                return False
-        return True
 
 
 class Command:

@@ -9,12 +9,13 @@ import sys
 import time
 
 from . import kernel
-from .commands import Command, Runner
+from .commands import Command
 from .layout import Layout
 from .limits import Limits
 from .link import Link
 from .processes import Reaper, end_sandbox
 from .reactor import Reactor
+from .runner import Runner
 from .workers import Workers
 
 TYPE_CHECKING = False
