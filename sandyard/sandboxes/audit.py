@@ -121,6 +121,8 @@ def _clean(text: str, hidden: list[str]) -> str:
 def _emit_span(event: str, facts: dict[str, Any]) -> None:
     from opentelemetry import trace  # which waits, if another thread is halfway through importing it
 
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        return  # LangChain imports the API, but nobody has set up tracing.
     now = time.time_ns()
     attributes = {f"sandyard.{key}": value for key, value in facts.items() if value is not None}
     started = now - int(facts.get("duration", 0) * 1e9)

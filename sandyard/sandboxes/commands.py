@@ -148,11 +148,14 @@ class Transcript:
     def __init__(self, limit: int) -> None:
         self._started = time.monotonic()
         self._buffer = OutputBuffer(limit)
-        self._live = _decoders()
 
     @property
     def duration(self) -> float:
         return time.monotonic() - self._started
+
+    @functools.cached_property
+    def _live(self) -> dict[int, codecs.IncrementalDecoder]:
+        return _decoders()
 
     def add(self, stream: int, data: bytes) -> None:
         self._buffer.add(stream, data)
@@ -197,6 +200,8 @@ def _decoders() -> dict[int, codecs.IncrementalDecoder]:
 
 
 def _decode(*tapes: Tape) -> list[tuple[int, str]]:
+    if not any(tapes):
+        return []
     decoders = _decoders()
     pieces = [(stream, decoders[stream].decode(data)) for tape in tapes for stream, data in tape.runs()]
     return pieces + [(stream, decoder.decode(b"", final=True)) for stream, decoder in decoders.items()]

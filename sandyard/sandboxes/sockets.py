@@ -19,7 +19,8 @@ class SocketStream:
         connected.setblocking(False)
         self._socket = connected
         self._loop = asyncio.get_running_loop()
-        self._waiting: set[asyncio.Event] = set()
+        self._readable, self._writable = asyncio.Event(), asyncio.Event()
+        self._is_watched = self._has_reader = False
         self._closed = False
         _open_sockets.add(connected)
 
@@ -27,7 +28,7 @@ class SocketStream:
         while not self._closed:
             # Always passing through the loop keeps one busy stream from starving the rest.
             if not (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
-                await self._until_ready(writing=False)
+                await self._until_readable()
             try:
                 return self._socket.recv(_RECEIVE_SIZE)
             except _NOT_READY:
@@ -45,7 +46,7 @@ class SocketStream:
             try:
                 rest = rest[self._socket.send(rest) :]
             except _NOT_READY:
-                await self._until_ready(writing=True)
+                await self._until_writable()
 
     def close(self) -> None:
         if self._closed:
@@ -53,23 +54,39 @@ class SocketStream:
         self._closed = True
         self._loop.remove_reader(self._socket)
         self._loop.remove_writer(self._socket)
-        for ready in self._waiting:
-            ready.set()
+        self._readable.set()
+        self._writable.set()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
-    async def _until_ready(self, writing: bool) -> None:
-        ready = asyncio.Event()
-        fd = self._socket.fileno()
-        self._waiting.add(ready)
-        (self._loop.add_writer if writing else self._loop.add_reader)(fd, ready.set)
+    async def _until_readable(self) -> None:
+        """The socket stays registered from one read to the next, which saves two system calls for each."""
+        if not self._is_watched:
+            self._is_watched = True
+            self._loop.add_reader(self._socket.fileno(), self._on_readable)
+        self._readable.clear()
+        self._has_reader = True
         try:
-            await ready.wait()
+            await self._readable.wait()
         finally:
-            self._waiting.discard(ready)
+            self._has_reader = False
+
+    def _on_readable(self) -> None:
+        if self._has_reader:
+            self._readable.set()
+        else:
+            self._is_watched = False
+            self._loop.remove_reader(self._socket.fileno())
+
+    async def _until_writable(self) -> None:
+        self._writable.clear()
+        self._loop.add_writer(self._socket.fileno(), self._writable.set)
+        try:
+            await self._writable.wait()
+        finally:
             if not self._closed:
-                (self._loop.remove_writer if writing else self._loop.remove_reader)(fd)
+                self._loop.remove_writer(self._socket.fileno())
 
 
 def _let_go_after_fork() -> None:
