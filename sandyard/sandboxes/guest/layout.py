@@ -30,7 +30,7 @@ class Layout:
             **settings["env"],
         }
         self.environment.pop("PWD", None)
-        self._furnished: dict[str, tuple[int, int]] = {}
+        self._furnished: dict[str, str] = {}
         self.not_ours = {"/proc", "/sys", "/dev", *self._mounts, *_lent_by_the_engine()}
         os.chmod("/", 0o1777)
         self.started = os.stat("/").st_ctime_ns  # by the file system's own clock
@@ -62,9 +62,9 @@ class Layout:
                 with suppress(OSError):
                     os.symlink(versioned, f"{self._bin}/{name}")
 
-    def is_as_furnished(self, path: str, info: os.stat_result) -> bool:
+    def is_as_furnished(self, path: str) -> bool:
         """Whether this is a file that every sandbox writes for itself, and that no command has touched."""
-        return self._furnished.get(path) == (info.st_ctime_ns, info.st_size)
+        return path in self._furnished and self._furnished[path] == _read(path)
 
     def _append(self, path: str, line: str) -> None:
         separator = "" if _read(path)[-1:] in ("", "\n") else "\n"
@@ -72,8 +72,7 @@ class Layout:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "a", opener=_without_waiting) as file:
                 file.write(f"{separator}{line}\n")
-            info = os.stat(path)
-            self._furnished[path] = info.st_ctime_ns, info.st_size
+            self._furnished[path] = _read(path)
 
     def _provide_folder(self, folder: str) -> None:
         with suppress(OSError):

@@ -94,7 +94,7 @@ class _Saving:
         if stat.S_ISDIR(info.st_mode):
             return False
         is_ours = info.st_uid == self._layout.uid or os.access(path, os.W_OK) or _may_replace(path, info)
-        return not is_ours or self._layout.is_as_furnished(path, info)
+        return not is_ours or self._layout.is_as_furnished(path)
 
 
 class _Restoring:

@@ -19,7 +19,6 @@ _EXPIRES_LABEL = "sandyard.expires"
 _BOOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETGID", "SETPCAP", "SETUID"]
 _CPU_PERIOD = 100_000
 _GVISOR_MEMORY = 512 << 20
-_GVISOR_THREADS = 512
 
 
 def name_of(id: str) -> str:
@@ -53,15 +52,15 @@ def describe(engine: Engine, plan: Plan, options: Any, image_id: str, command: l
         "ShmSize": limits.memory // 4,
         "Mounts": [_bind(point, mount) for point, mount in plan.mounts.items()],
     }
-    memory, pids = limits.memory, limits.pids
-    if _is_gvisor(engine, options):  # A last resort, with room for gVisor itself and for the watch to come first.
-        memory, pids = 2 * memory + _GVISOR_MEMORY, 8 * pids + _GVISOR_THREADS
+    gvisor = _is_gvisor(engine, options)
+    # There it is a last resort, with room for gVisor itself and for the watch to come first.
+    memory = 2 * limits.memory + _GVISOR_MEMORY if gvisor else limits.memory
     if engine.info.get("MemoryLimit"):
         host |= {"Memory": memory, "MemorySwap": memory}
     if engine.info.get("CpuCfsQuota"):
         host |= {"CpuPeriod": _CPU_PERIOD, "CpuQuota": round(limits.cpus * _CPU_PERIOD)}
-    if engine.info.get("PidsLimit"):
-        host["PidsLimit"] = pids
+    if engine.info.get("PidsLimit") and not gvisor:  # 32 commands at once took it over 2,500 threads of the host.
+        host["PidsLimit"] = limits.pids
     if options.runtime:
         host["Runtime"] = options.runtime
     if options.gpus:
