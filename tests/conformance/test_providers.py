@@ -10,11 +10,20 @@ pytestmark = pytest.mark.usefixtures("provider_fields")
 
 NO_STATX = "Debian's gVisor of 2022 refuses the statx calls of GNU ls and stat"
 NO_FLAG = "gVisor keeps no_new_privs, but its /proc does not show it"
+NO_JOB_CONTROL = "its pseudo-terminals have no /dev/tty, and act on neither Ctrl-C, Ctrl-D nor a new size"
 GVISOR_DIFFERENCES = {
     "test_f3_root_lists_each_entry_once": NO_STATX,
     "test_f5_tools_refuse_a_fifo[data]": "gVisor keeps a FIFO to itself, so the host's side of the mount has none",
     "test_f6_write_and_edit_keep_the_mode": NO_STATX,
     "test_l5_no_privilege_can_be_gained": NO_FLAG,
+    "test_process_has_a_terminal_only_if_asked": NO_JOB_CONTROL,
+    "test_process_terminal_input_ends_at_close_stdin": NO_JOB_CONTROL,
+    "test_process_terminal_signals_a_new_size": NO_JOB_CONTROL,
+    "test_process_terminal_takes_ctrl_c": NO_JOB_CONTROL,
+    "test_s5_mount_is_private_to_its_thread": NO_STATX,
+    "test_snapshot_keeps_content_modes_links_times_and_names": NO_STATX,
+    "test_snapshot_neither_holds_nor_changes_a_mount": NO_STATX,
+    "test_snapshot_taken_twice_at_once_keeps_locked_folders": NO_STATX,
     "test_stress_15_privileges": NO_FLAG,
 }
 
