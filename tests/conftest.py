@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterator
 from copy import deepcopy
@@ -35,6 +36,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    # A shell's `&` has Ctrl-C ignored, which the programs that the tests interrupt would inherit.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "local: needs bubblewrap")
     config.addinivalue_line("markers", f"docker(*images): needs a Docker daemon that has {IMAGE} and these images")
     config.addinivalue_line("markers", "slow: takes a minute or more")
