@@ -9,8 +9,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-# Many tests spend their time waiting, so more workers than cores still pay.
-PYTEST := $(BIN)/pytest -q --numprocesses 4 --dist worksteal $(if $(PROVIDER),--provider $(PROVIDER))
+# Many tests spend their time waiting, so more workers than cores still pay. gVisor needs the cores itself.
+WORKERS := $(if $(filter gvisor,$(PROVIDER)),1,4)
+PYTEST := $(BIN)/pytest -q --numprocesses $(WORKERS) --dist worksteal $(if $(PROVIDER),--provider $(PROVIDER))
 
 # These two run on a throw-away engine, which takes its images from Docker.
 OTHER_ENGINE := $(filter gvisor podman,$(PROVIDER))
