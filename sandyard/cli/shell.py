@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sys
 
 import typer
 
@@ -20,10 +19,11 @@ def shell(name: options.NameArgument) -> None:
 
     Exits with the shell's code, or 125 when Sandyard itself failed. The sandbox goes on running.
     """
-    with reporting_own_failures():
-        if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    # A hang-up is no failure to report, and it can also cut short the report of one.
+    with terminal.ending_on_hang_up(), reporting_own_failures():
+        if not terminal.is_there():
             raise ConfigError(f"A shell needs a terminal. Without one, use: sandyard exec {name} -c COMMAND")
-        with Sandbox.attach(name) as box:
+        with terminal.ending_on_hang_up(), Sandbox.attach(name) as box:
             result = asyncio.run(_interact(box))
             if explanation := explain_limit(result, box):
                 say(explanation)

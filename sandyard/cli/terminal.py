@@ -1,6 +1,7 @@
 """Lends this process's terminal to a process in a sandbox."""
 
 import asyncio
+import errno
 import os
 import signal
 import sys
@@ -11,11 +12,29 @@ from contextlib import contextmanager, suppress
 
 import typer
 
-from sandyard import Process, Result
+from sandyard import Process, Result, SandyardError
 from sandyard.cli.screen import ScreenFilter
 from sandyard.cli.streams import Outlet, read_as_it_comes
 
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+
+
+def is_there() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+@contextmanager
+def ending_on_hang_up() -> Iterator[None]:
+    """A terminal can go away before any use of it. Whatever fails first, that ends this process as SIGHUP would."""
+    try:
+        yield
+    except (OSError, termios.error, SandyardError) as error:
+        # For a moment, a terminal that is hanging up refuses output and still passes for a terminal.
+        if is_there() and error.args[:1] != (errno.EIO,):
+            raise
+        with suppress(OSError):
+            sys.stderr.close()  # Python would flush a failed message again at exit, and change the exit code.
+        raise typer.Exit(128 + signal.SIGHUP) from None
 
 
 def size() -> tuple[int, int]:
@@ -27,7 +46,7 @@ def size() -> tuple[int, int]:
 async def hand_over(process: Process) -> Result:
     """Pass keys, output and the window's size until the process ends. However that goes, the terminal is put back.
 
-    Raises `typer.Exit` on a signal that would have ended this process, and when the terminal goes away.
+    Raises `typer.Exit` on a signal that would have ended this process, and when the terminal's input ends.
     """
     loop = asyncio.get_running_loop()
     signals: asyncio.Queue[int] = asyncio.Queue()
@@ -43,6 +62,9 @@ async def hand_over(process: Process) -> Result:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+    # The signal of a hang-up may come after its other signs, and must not cut the clean-up short.
+    loop.remove_signal_handler(signal.SIGHUP)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if ending_signal := first.result():
         raise typer.Exit(128 + ending_signal)
     return await process.await_()

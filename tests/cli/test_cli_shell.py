@@ -18,7 +18,7 @@ local = pytest.mark.local
 class Window:
     """A terminal emulator's end of `sandyard shell box`."""
 
-    def __init__(self, sandyard, size=(30, 100)):
+    def __init__(self, sandyard, size=(30, 100), keys=None):
         self.screen, self.terminal = pty.openpty()
         self.resize(size)
         self.modes_before = termios.tcgetattr(self.terminal)
@@ -26,7 +26,9 @@ class Window:
         self.process = sandyard.start(
             "shell",
             "box",
-            **dict.fromkeys(["stdin", "stdout", "stderr"], self.terminal),
+            stdin=keys or self.terminal,
+            stdout=self.terminal,
+            stderr=self.terminal,
             start_new_session=True,
             preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
         )
@@ -137,3 +139,25 @@ def test_a_terminal_without_a_size_works_and_closing_it_ends_the_shell(sandyard,
     os.close(window.terminal)
     os.close(window.screen)
     assert window.process.wait(60) == 128 + signal.SIGHUP
+
+
+@local
+@pytest.mark.parametrize("first_to_notice", ["output", "size", "message"])
+def test_a_terminal_that_has_gone_is_a_hang_up_whatever_notices_first(sandyard, box, first_to_notice):
+    # The keys come from a second terminal that stays, so neither a signal nor the input's end can come first.
+    keyboard, keys = pty.openpty()
+    window = Window(sandyard, keys=keys)
+    os.write(keyboard, b"printf %s%% $((6 * 7)); read\r")
+    window.expect("42%")
+    os.close(window.terminal)
+    os.close(window.screen)
+    if first_to_notice == "output":
+        os.write(keyboard, b"echo\r")
+    elif first_to_notice == "size":
+        window.process.send_signal(signal.SIGWINCH)
+    else:
+        box.destroy()
+    assert window.process.wait(60) == 128 + signal.SIGHUP
+    assert termios.tcgetattr(keys) == window.modes_before
+    os.close(keyboard)
+    os.close(keys)
