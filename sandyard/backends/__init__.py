@@ -2,7 +2,16 @@
 
 from sandyard.backends.composite import create_backend
 from sandyard.backends.host import HostBackend
-from sandyard.backends.providers import DockerBackend, LocalBackend
+from sandyard.backends.providers import DaytonaBackend, DockerBackend, E2BBackend, LocalBackend, ModalBackend
 from sandyard.backends.sandbox import SandboxBackend
 
-__all__ = ["DockerBackend", "HostBackend", "LocalBackend", "SandboxBackend", "create_backend"]
+__all__ = [
+    "DaytonaBackend",
+    "DockerBackend",
+    "E2BBackend",
+    "HostBackend",
+    "LocalBackend",
+    "ModalBackend",
+    "SandboxBackend",
+    "create_backend",
+]

@@ -52,6 +52,42 @@ class DockerBackend(SandboxBackend):
         super().__init__(Sandbox.start(resolve_config(config, fields), provider="docker", **translated))
 
 
+class E2BBackend(SandboxBackend):
+    """A sandbox at E2B. Besides config fields, it takes the arguments of the widely copied hand-written backend.
+
+    Those have the E2B SDK's meaning: `timeout` is the sandbox's lifetime in seconds, not a command's, and `metadata`
+    labels it. The network stays off unless it is asked for.
+    """
+
+    def __init__(
+        self,
+        template: str | None = None,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        *,
+        config: Config | None = None,
+        **fields: Any,
+    ) -> None:
+        options = _given(template=template, api_key=api_key, labels=metadata)
+        translated = _given(ttl=timeout, providers=_given(e2b=options))
+        super().__init__(Sandbox.start(resolve_config(config, fields), provider="e2b", **translated))
+
+
+class ModalBackend(SandboxBackend):
+    """A sandbox at Modal. It takes what `Sandbox.start` takes."""
+
+    def __init__(self, config: Config | None = None, **fields: Any) -> None:
+        super().__init__(Sandbox.start(resolve_config(config, fields), provider="modal"))
+
+
+class DaytonaBackend(SandboxBackend):
+    """A sandbox at Daytona. It takes what `Sandbox.start` takes."""
+
+    def __init__(self, config: Config | None = None, **fields: Any) -> None:
+        super().__init__(Sandbox.start(resolve_config(config, fields), provider="daytona"))
+
+
 def _given(**values: object) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value not in (None, {})}
 
