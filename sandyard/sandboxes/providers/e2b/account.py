@@ -1,0 +1,210 @@
+"""The calls to E2B's SDK."""
+
+import asyncio
+import hashlib
+import json
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
+
+import e2b
+import httpx
+from connectrpc.errors import ConnectError
+from e2b.sandbox_async.commands.command import Commands
+
+from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.providers.cloud.vendor import Account, Failure, Machine, Order, Pipe
+from sandyard.sandboxes.providers.e2b import SMALLEST_MEMORY, E2BProvider
+
+_DEFAULT_IMAGE = "python:3.12-slim"
+_UNREAD_CHUNKS = 16
+_BUILD_POLL_SECONDS = 0.5
+
+
+class E2BAccount(Account):
+    def __init__(self, keys: Mapping[str, str]) -> None:
+        # A timeout of 0 is none. With E2B_DEBUG set, the SDK would skip creation and run commands on localhost.
+        self._api = e2b.ApiParams(api_key=keys["E2B_API_KEY"], retries=0, request_timeout=0, debug=False)
+        self._built: set[str] = set()
+        self._building: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def create(self, order: Order) -> Machine:
+        config, limits = order.config, order.config.limits
+        cpus, mebibytes = (
+            int(limits.cpus),
+            max(limits.memory, SMALLEST_MEMORY) // (2 << 20) * 2,
+        )  # E2B takes only an even number
+        chosen = E2BProvider(config).options.template
+        template = chosen or await self._template_of(config.image or _DEFAULT_IMAGE, cpus, mebibytes)
+        try:
+            sandbox = await e2b.AsyncSandbox.create(
+                template,
+                timeout=order.lifetime,
+                lifecycle={"on_timeout": "kill"},
+                metadata=dict(order.labels),
+                allow_internet_access=config.network.direct,
+                network={"allow_public_traffic": False},
+                idempotency_key=order.token,
+                # A template of a fixed size refuses any other, so Sandyard's defaults are not forced on it.
+                cpu_count=cpus if "cpus" in limits.model_fields_set else None,
+                memory_mb=mebibytes if "memory" in limits.model_fields_set else None,
+                **self._api,
+            )
+        except e2b.SandboxException as error:
+            if error.status_code not in (400, 404):
+                raise
+            self._built.discard(template)  # it may have been deleted
+            raise ConfigError(
+                f"E2B refused a sandbox of the template {template!r} ({error}). Check that providers.e2b.template "
+                "exists and allows limits.cpus and limits.memory, and that your plan allows the lifetime."
+            ) from error
+        return _Machine(sandbox, self._api)
+
+    async def connect(self, id: str, lifetime: int) -> Machine:
+        return _Machine(await e2b.AsyncSandbox.connect(id, timeout=lifetime, **self._api), self._api)
+
+    async def is_running(self, id: str) -> bool:
+        try:
+            return (await e2b.AsyncSandbox.get_info(id, **self._api)).state == e2b.SandboxState.RUNNING
+        except e2b.SandboxNotFoundException:
+            return False
+
+    async def find(self, labels: Mapping[str, str]) -> Mapping[str, Mapping[str, str]]:
+        query = e2b.SandboxQuery(metadata=dict(labels), state=[e2b.SandboxState.RUNNING])
+        pages = e2b.AsyncSandbox.list(query, **self._api)
+        found = {}
+        while pages.has_next:
+            found |= {sandbox.sandbox_id: sandbox.metadata for sandbox in await pages.next_items()}
+        return found
+
+    async def destroy(self, id: str) -> None:
+        await e2b.AsyncSandbox.kill(id, **self._api)
+
+    def judge(self, error: Exception) -> Failure:
+        match error:
+            case e2b.AuthenticationException():
+                return Failure.BAD_KEY
+            case e2b.NotFoundException() | e2b.SandboxNotRunningException():  # the latter is a TimeoutException
+                return Failure.GONE
+            case e2b.InvalidArgumentException():
+                return Failure.FINAL
+            case e2b.SandboxException(status_code=status):  # which is None for a call into the machine
+                return Failure.PASSING if status is None or status == 429 or status >= 500 else Failure.FINAL
+            # The SDK reads the page of a failing gateway as JSON.
+            case (
+                e2b.ServiceBusyException() | httpx.RequestError() | ConnectError() | OSError() | json.JSONDecodeError()
+            ):
+                return Failure.PASSING
+        return Failure.FINAL
+
+    async def _template_of(self, image: str, cpus: int, mebibytes: int) -> str:
+        """E2B starts only from templates. A build goes on at E2B if this is cancelled, and the next call joins it."""
+        name = "sandyard-v1-" + hashlib.sha256(json.dumps([image, cpus, mebibytes]).encode()).hexdigest()[:20]
+        async with self._building[name]:
+            if name not in self._built and not await self._has_build(name, e2b.TemplateBuildStatus.READY):
+                await self._build(name, image, cpus, mebibytes)
+            self._built.add(name)
+        return name
+
+    async def _has_build(self, name: str, status: e2b.TemplateBuildStatus) -> bool:
+        try:
+            return bool(await e2b.AsyncTemplate.list_builds(name, statuses=[status], limit=1, **self._api).next_items())
+        except e2b.TemplateNotFoundException:
+            return False
+
+    async def _build(self, name: str, image: str, cpus: int, mebibytes: int) -> None:
+        while await self._has_build(name, e2b.TemplateBuildStatus.BUILDING):
+            await asyncio.sleep(_BUILD_POLL_SECONDS)
+        if await self._has_build(name, e2b.TemplateBuildStatus.READY):
+            return
+        try:
+            recipe = e2b.AsyncTemplate().from_image(image)
+            await e2b.AsyncTemplate.build(recipe, name, cpu_count=cpus, memory_mb=mebibytes, **self._api)
+        except e2b.BuildException as error:
+            if re.match(r"5\d\d: ", str(error)):  # an outage, whose status the SDK gives only as text
+                raise ConnectionError(str(error)) from error
+            raise ConfigError(
+                f"E2B could not build a template from the image {image!r} ({error}). Give a public image and limits "
+                "that your plan allows, or name a template of your own in providers.e2b.template."
+            ) from error
+
+
+class _Machine(Machine):
+    def __init__(self, sandbox: e2b.AsyncSandbox, api: e2b.ApiParams) -> None:
+        self.id, self._commands, self._api = sandbox.sandbox_id, sandbox.commands, api
+
+    async def start(self, command: Sequence[str]) -> Pipe:
+        output = _Output()
+        handle = await self._commands.run(
+            f"exec {shlex.join(command)}",
+            shell=["/bin/sh", "-c"],  # the default is a login shell of bash, which an image may lack
+            user="root",
+            background=True,
+            stdin=True,
+            timeout=0,
+            retain_output=False,
+            on_stdout=output.put,
+        )
+        output.follow(handle)
+        return _Pipe(self._commands, handle.pid, output)
+
+    async def renew(self, lifetime: int) -> None:
+        await e2b.AsyncSandbox.set_timeout(self.id, lifetime, **self._api)
+
+
+class _Output:
+    """One stream of a process's stdout, turned from the SDK's callbacks into a bounded queue."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[str | Exception | None] = asyncio.Queue(_UNREAD_CHUNKS)
+        self.put = self._queue.put
+
+    def follow(self, handle: "e2b.AsyncCommandHandle[Any]") -> None:
+        self._handle, self._ending = handle, asyncio.create_task(self._put_end(handle))
+
+    async def get(self) -> bytes:
+        """Return the next bytes, or none once the process has ended."""
+        item = await self._queue.get()
+        if isinstance(item, Exception):
+            raise item
+        return (item or "").encode()
+
+    async def close(self) -> None:
+        await self._handle.disconnect()
+        self._ending.cancel()
+
+    async def _put_end(self, handle: "e2b.AsyncCommandHandle[Any]") -> None:
+        cut = None
+        try:
+            await handle.wait()
+        except Exception as error:
+            if handle.exit_code is None:
+                # For a stream that just stops, the SDK raises a bare Exception.
+                cut = ConnectionError(str(error)) if type(error) is Exception else error
+        await self.put(cut)
+
+
+class _Pipe(Pipe):
+    def __init__(self, commands: Commands, pid: int, output: _Output) -> None:
+        self._commands, self._pid = commands, pid
+        self._unread: _Output | None = output
+
+    async def write(self, data: bytes) -> None:
+        await self._commands.send_stdin(self._pid, data)
+
+    async def read(self) -> AsyncGenerator[bytes, None]:
+        output, self._unread = self._unread, None
+        if output is None:
+            output = _Output()
+            output.follow(await self._commands.connect(self._pid, timeout=0, retain_output=False, on_stdout=output.put))
+        try:
+            while data := await output.get():
+                yield data
+        finally:
+            await output.close()
+
+    async def close(self) -> None:
+        if self._unread:
+            await self._unread.close()

@@ -1,0 +1,144 @@
+"""What is particular to E2B: templates, sizes, its errors and its pages."""
+
+import asyncio
+import os
+import time
+from contextlib import aclosing
+
+import pytest
+
+from sandyard import Config, ConfigError, Sandbox, SandyardWarning
+from sandyard.sandboxes.providers.cloud.vendor import Failure, Order
+from sandyard.sandboxes.providers.e2b.account import E2BAccount
+
+
+@pytest.fixture
+def stand_in(stand_ins):
+    return stand_ins("e2b")
+
+
+@pytest.fixture
+async def account(stand_in):
+    account = E2BAccount(os.environ)
+    yield account
+    for machine in stand_in.machines():
+        await account.destroy(machine["id"])
+
+
+def start(template=None, **fields):
+    return Sandbox.start(Config(provider="e2b", providers={"e2b": {"template": template}}, **fields))
+
+
+def order(token, lifetime=600, labels=None, **fields):
+    return Order(f"{token}-{time.time_ns()}", Config(**fields), labels or {}, lifetime, is_leased=False)
+
+
+async def verdict(account, call):
+    try:
+        await call
+    except Exception as error:
+        return account.judge(error)
+
+
+def test_the_image_the_limits_and_the_network_block_reach_e2b(stand_in):
+    with start(image="example.com/tools:1", limits={"memory": "301m", "cpus": 2}) as box:
+        assert box.run("echo hi").stdout == "hi\n"
+        (machine,) = stand_in.machines()
+    assert (machine["memory"], machine["cpus"], machine["is_offline"]) == (300 << 20, 2, True)
+    assert machine["request"]["image"] == "example.com/tools:1"
+    assert machine["request"]["network"] == {"allowPublicTraffic": False}
+    assert machine["request"]["autoPause"] is False
+    assert machine["request"]["envVars"] == {}
+    assert not stand_in.machines()
+
+
+async def test_a_direct_network_still_lets_no_public_traffic_in(stand_in, account):
+    await account.create(order("direct", network={"direct": True}))
+    (machine,) = stand_in.machines()
+    assert not machine["is_offline"]
+    assert machine["request"]["network"] == {"allowPublicTraffic": False}
+
+
+async def test_a_template_is_built_once_for_each_image_and_size(stand_in, account):
+    before = stand_in.requests().get("build", 0)
+    await asyncio.gather(*(account.create(order(name, image="example.com/once")) for name in "ab"))
+    await E2BAccount(os.environ).create(order("c", image="example.com/once"))
+    assert stand_in.requests()["build"] == before + 1
+    await account.create(order("d", image="example.com/once", limits={"memory": "512m"}))
+    assert stand_in.requests()["build"] == before + 2
+
+
+def test_a_template_keeps_its_own_size_and_says_so(stand_in):
+    with pytest.warns(SandyardWarning, match="limit on cpus"), start("base", image="unused") as box:
+        assert (box.enforcement["memory"], box.enforcement["cpus"]) == ("watched", "none")
+        (machine,) = stand_in.machines()
+    assert (machine["request"]["templateID"], machine["memory"], machine["cpus"]) == ("base", 512 << 20, 2)
+
+
+def test_less_memory_than_e2b_offers_is_watched(stand_in):
+    with start(limits={"memory": "100m"}) as box:
+        assert box.enforcement["memory"] == "watched"
+        assert stand_in.machines()[0]["memory"] == 128 << 20
+
+
+async def test_a_resizable_template_takes_the_limits(stand_in, account):
+    options = {"e2b": {"template": "resizable"}}
+    await account.create(order("sized", providers=options, limits={"memory": "384m", "cpus": 2}))
+    assert [(machine["memory"], machine["cpus"]) for machine in stand_in.machines()] == [(384 << 20, 2)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"limits": {"cpus": 0.5}}, "limit on cpus.*whole number"),
+        ({"image": "example.com/missing"}, "example.com/missing.*image not found"),
+        ({"template": "unknown", "limits": {"cpus": 1, "memory": "1g"}}, "'unknown' not found"),
+        ({"template": "base", "limits": {"cpus": 1, "memory": "1g"}}, "outside the template's range.*limits.cpus"),
+    ],
+)
+def test_what_e2b_cannot_give_is_refused(stand_in, fields, message):
+    with pytest.raises(ConfigError, match=message):
+        start(**fields)
+    assert not stand_in.machines()
+
+
+async def test_a_listing_has_every_page_and_takes_any_label(account):
+    labels = {"team": "a&b=c %20é"}
+    *wanted, _ = [await account.create(order("paged", labels=each)) for each in [labels] * 3 + [{"team": "a"}]]
+    assert await account.find(labels) == {machine.id: labels for machine in wanted}
+
+
+@pytest.mark.parametrize("lifetime", [100, 2400])
+async def test_connecting_keeps_the_lifetime(stand_in, account, lifetime):
+    machine = await account.create(order("kept", lifetime))
+    (before,) = stand_in.machines()
+    await account.connect(machine.id, int(before["expires"] - time.time()))
+    assert stand_in.machines()[0]["expires"] == pytest.approx(before["expires"], abs=30)
+
+
+async def test_errors_are_sorted_and_the_sdk_retries_none(stand_in, account):
+    machine = await account.create(order("sorted"))
+    pipe = await machine.start(["cat"])
+    calls = {"renew": lambda: machine.renew(600), "write": lambda: pipe.write(b"x\n")}
+    for operation, call in calls.items():
+        for fault in (429, 503, "lost reply"):
+            stand_in.inject(operation, fault, 1)
+            assert await verdict(account, call()) is Failure.PASSING, (operation, fault)
+    assert await verdict(account, E2BAccount({"E2B_API_KEY": "e2b_wrong"}).find({})) is Failure.BAD_KEY
+    await account.destroy(machine.id)
+    for call in calls.values():
+        assert await verdict(account, call()) is Failure.GONE
+    async with aclosing(pipe.read()) as output:
+        assert await verdict(account, drain(output)) is Failure.GONE
+    assert not await account.is_running(machine.id)
+
+
+async def drain(output):
+    return b"".join([data async for data in output])
+
+
+async def test_arguments_stay_text_and_a_failing_exit_just_ends_the_stream(account):
+    machine = await account.create(order("text"))
+    pipe = await machine.start(["sh", "-c", 'printf %s "$0"; exit 3', "$(id) 'a' \n"])
+    assert await drain(pipe.read()) == b"$(id) 'a' \n"
+    assert await verdict(account, drain(pipe.read())) is Failure.GONE
