@@ -69,7 +69,9 @@ async def test_a_template_is_built_once_for_each_image_and_size(stand_in, accoun
 
 
 def test_a_template_keeps_its_own_size_and_says_so(stand_in):
-    with pytest.warns(SandyardWarning, match="limit on cpus"), start("base", image="unused") as box:
+    with pytest.warns(SandyardWarning, match="limit on cpus"):
+        box = start("base", image="unused")
+    with box:
         assert (box.enforcement["memory"], box.enforcement["cpus"]) == ("watched", "none")
         (machine,) = stand_in.machines()
     assert (machine["request"]["templateID"], machine["memory"], machine["cpus"]) == ("base", 512 << 20, 2)
@@ -142,3 +144,15 @@ async def test_arguments_stay_text_and_a_failing_exit_just_ends_the_stream(accou
     pipe = await machine.start(["sh", "-c", 'printf %s "$0"; exit 3', "$(id) 'a' \n"])
     assert await drain(pipe.read()) == b"$(id) 'a' \n"
     assert await verdict(account, drain(pipe.read())) is Failure.GONE
+
+
+async def test_a_cut_stream_is_worth_another_try_and_reading_again_attaches(stand_in, account):
+    pipe = await (await account.create(order("cut"))).start(["cat"])
+    stand_in.inject("read", "cut")
+    await pipe.write(b"lost\n")
+    assert await verdict(account, drain(pipe.read())) is Failure.PASSING
+    async with aclosing(pipe.read()) as output:
+        echo = asyncio.ensure_future(anext(output))
+        while not echo.done():  # what is printed before the new stream opens is not replayed
+            await pipe.write(b"again\n")
+        assert b"again" in await echo
