@@ -1,0 +1,194 @@
+"""Modal's SDK, as an `Account`. Every sandbox is in one Modal app, since that is the scope of a listing."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import suppress
+
+import modal
+from grpclib.exceptions import StreamTerminatedError
+from modal import exception as errors
+from modal.config import config as modal_settings
+from modal.container_process import ContainerProcess
+from modal.stream_type import StreamType
+
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.providers.cloud.vendor import Account, Failure, Machine, Order, Pipe
+
+_APP = "sandyard"
+_DEFAULT_IMAGE = "python:3.12-slim"
+_MIN_SECONDS, _MAX_SECONDS = 10, 86400
+_MIN_MEMORY_MIB = 128
+_MIN_CORES = 0.125
+_CPUS_PER_CORE = 2  # Modal counts physical cores.
+
+_PASSING = (
+    errors.ConnectionError,
+    errors.InternalError,
+    errors.ResourceExhaustedError,
+    errors.ServiceError,
+    errors.TimeoutError,
+    OSError,
+    StreamTerminatedError,
+)
+
+
+class ModalPipe(Pipe):
+    def __init__(self, process: ContainerProcess[bytes]) -> None:
+        self._stdin, self._stdout = process.stdin, process.stdout
+
+    async def write(self, data: bytes) -> None:
+        # The SDK keeps what a failed write left. Sent on its own, that is a repeat which Modal knows by its offset.
+        await self._stdin.drain.aio()
+        self._stdin.write(data)
+        await self._stdin.drain.aio()
+
+    async def read(self) -> AsyncGenerator[bytes, None]:
+        async for chunk in self._stdout:  # which goes on from where the last loop ended
+            yield chunk
+
+    async def close(self) -> None:
+        await self._stdout.aclose()  # type: ignore[no-untyped-call]
+
+
+class ModalMachine(Machine):
+    def __init__(self, sandbox: modal.Sandbox) -> None:
+        self.id, self._sandbox = sandbox.object_id, sandbox
+
+    async def start(self, command: Sequence[str]) -> Pipe:
+        return ModalPipe(await self._sandbox.exec.aio(*command, text=False, stderr=StreamType.DEVNULL))
+
+    async def renew(self, lifetime: int) -> None:
+        """Modal cannot extend a lifetime. A leased machine lives while our process in it runs: see `_timeouts`."""
+
+    async def release(self) -> None:
+        await self._sandbox.detach.aio()  # type: ignore[no-untyped-call]
+
+
+class ModalAccount(Account):
+    retries_by_itself = True
+
+    def __init__(self, keys: Mapping[str, str]) -> None:
+        self._token = keys["MODAL_TOKEN_ID"], keys["MODAL_TOKEN_SECRET"]
+        self._client: modal.Client | None = None
+        self._app: modal.App | None = None
+        self._connecting = asyncio.Lock()
+
+    @classmethod
+    def saved_keys(cls) -> Mapping[str, str]:
+        """The token that `modal setup` stored, in the active profile."""
+        saved = {f"MODAL_{key.upper()}": modal_settings.get(key, use_env=False) for key in ("token_id", "token_secret")}
+        return {variable: value for variable, value in saved.items() if value}
+
+    async def create(self, order: Order) -> Machine:
+        config = order.config
+        image, memory, cores = _image(config), _memory_mib(config), _cores(config)
+        timeout, idle_timeout = _timeouts(order)
+        client = await self._connected()
+        try:
+            sandbox = await modal.Sandbox.create.aio(
+                *("sleep", str(timeout)),  # A sandbox ends with its command, and the image's own may end at once.
+                app=await self._find_app(create=True),
+                name=order.token,
+                tags=dict(order.labels),
+                image=image,
+                # Each pair is a reservation and a cap. Modal bills for the reservation, or for the use if that is more.
+                memory=(memory, memory),
+                cpu=(_MIN_CORES, cores),
+                block_network=not config.network.direct,
+                timeout=timeout,
+                idle_timeout=idle_timeout,
+                client=client,
+            )
+        except errors.AlreadyExistsError:
+            sandbox = await modal.Sandbox.from_name.aio(_APP, order.token, client=client)
+        return ModalMachine(sandbox)
+
+    async def connect(self, id: str, lifetime: int) -> Machine:
+        if not await self.is_running(id):
+            raise errors.NotFoundError(f"Sandbox {id} has ended")
+        return ModalMachine(await self._sandbox(id))
+
+    async def is_running(self, id: str) -> bool:
+        try:
+            return await (await self._sandbox(id)).poll.aio() is None
+        except errors.NotFoundError:
+            return False
+
+    async def find(self, labels: Mapping[str, str]) -> Mapping[str, Mapping[str, str]]:
+        try:
+            app = await self._find_app(create=False)
+        except errors.NotFoundError:
+            return {}
+        found: dict[str, Mapping[str, str]] = {}
+
+        async def look_at(sandbox: modal.Sandbox) -> None:
+            with suppress(errors.NotFoundError):
+                found[sandbox.object_id] = await sandbox.get_tags.aio()
+
+        listing = modal.Sandbox.list.aio(app_id=app.app_id, tags=dict(labels), client=await self._connected())
+        running = [sandbox async for sandbox in listing if sandbox.returncode is None]
+        await asyncio.gather(*map(look_at, running))
+        return found
+
+    async def destroy(self, id: str) -> None:
+        with suppress(errors.SandboxTimeoutError):  # which says that its lifetime ended it first
+            await (await self._sandbox(id)).terminate.aio(wait=True)
+
+    def judge(self, error: Exception) -> Failure:
+        if isinstance(error, errors.AuthError):
+            return Failure.BAD_KEY
+        if isinstance(error, errors.NotFoundError | errors.ConflictError):
+            return Failure.GONE
+        return Failure.PASSING if isinstance(error, _PASSING) else Failure.FINAL
+
+    async def close(self) -> None:
+        client, self._client, self._app = self._client, None, None
+        if client:
+            await client.close.aio()
+
+    async def _connected(self) -> modal.Client:
+        async with self._connecting:
+            self._client = self._client or await modal.Client.from_credentials.aio(*self._token)
+            return self._client
+
+    async def _find_app(self, *, create: bool) -> modal.App:
+        if self._app is None:
+            self._app = await modal.App.lookup.aio(_APP, create_if_missing=create, client=await self._connected())
+        return self._app
+
+    async def _sandbox(self, id: str) -> modal.Sandbox:
+        return modal.Sandbox.from_id(id, client=await self._connected())
+
+
+def _image(config: Config) -> modal.Image:
+    name = config.image or _DEFAULT_IMAGE
+    if name.split() != [name]:  # The SDK writes it into a Dockerfile.
+        raise ConfigError(f'image: {name!r} is not the name of an image. Give one such as "{_DEFAULT_IMAGE}"')
+    return modal.Image.from_registry(name, setup_dockerfile_commands=["ENTRYPOINT []"])
+
+
+def _memory_mib(config: Config) -> int:
+    if (memory := config.limits.memory >> 20) < _MIN_MEMORY_MIB:
+        raise ConfigError(f'limits.memory: Modal has no cap this low. Give "{_MIN_MEMORY_MIB}m" or more')
+    return memory
+
+
+def _cores(config: Config) -> float:
+    if (cores := config.limits.cpus / _CPUS_PER_CORE) < _MIN_CORES:
+        raise ConfigError(f"limits.cpus: Modal has no cap this low. Give {_MIN_CORES * _CPUS_PER_CORE} or more")
+    return cores
+
+
+def _timeouts(order: Order) -> tuple[int, int | None]:
+    """The seconds after which Modal ends a sandbox: in any case, and once no process that we started runs in it.
+
+    The second stands in for a lease, since our process exits when its host has been silent for a lease's length.
+    """
+    ttl = order.config.ttl
+    if ttl and ttl > _MAX_SECONDS:
+        raise ConfigError('ttl: Modal ends every sandbox within a day. Give "24h" or less')
+    wanted = math.ceil(ttl or _MAX_SECONDS) if order.is_leased else order.lifetime
+    timeout = min(max(wanted, _MIN_SECONDS), _MAX_SECONDS)
+    return timeout, min(order.lifetime, timeout) if order.is_leased else None
