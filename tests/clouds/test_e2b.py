@@ -110,9 +110,8 @@ async def test_a_listing_has_every_page_and_takes_any_label(account):
     assert await account.find(labels) == {machine.id: labels for machine in wanted}
 
 
-@pytest.mark.parametrize("lifetime", [100, 2400])
-async def test_connecting_keeps_the_lifetime(stand_in, account, lifetime):
-    machine = await account.create(order("kept", lifetime))
+async def test_connecting_does_not_lengthen_a_lifetime_to_the_default(stand_in, account):
+    machine = await account.create(order("kept", 100))
     (before,) = stand_in.machines()
     await account.connect(machine.id, int(before["expires"] - time.time()))
     assert stand_in.machines()[0]["expires"] == pytest.approx(before["expires"], abs=30)
@@ -156,3 +155,16 @@ async def test_a_cut_stream_is_worth_another_try_and_reading_again_attaches(stan
         while not echo.done():  # what is printed before the new stream opens is not replayed
             await pipe.write(b"again\n")
         assert b"again" in await echo
+
+
+def test_a_named_sandbox_is_attached_with_its_files_and_its_lifetime(stand_in):
+    with Sandbox.start(Config(provider="e2b", ttl="40m"), name="on-e2b") as box:
+        box.run("echo kept > note")
+    (before,) = stand_in.machines()
+    joined = Sandbox.attach("on-e2b")
+    try:
+        assert joined.run("cat note").stdout == "kept\n"
+        assert stand_in.machines()[0]["expires"] == pytest.approx(before["expires"], abs=30)
+    finally:
+        joined.destroy()
+    assert not stand_in.machines()

@@ -74,7 +74,7 @@ class E2BAccount(Account):
     async def find(self, labels: Mapping[str, str]) -> Mapping[str, Mapping[str, str]]:
         query = e2b.SandboxQuery(metadata=dict(labels), state=[e2b.SandboxState.RUNNING])
         pages = e2b.AsyncSandbox.list(query, **self._api)
-        found = {}
+        found: dict[str, Mapping[str, str]] = {}
         while pages.has_next:
             found |= {sandbox.sandbox_id: sandbox.metadata for sandbox in await pages.next_items()}
         return found
