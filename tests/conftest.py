@@ -5,20 +5,23 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
 
 import pytest
 from hypothesis import settings
+from stand_ins.control import StandIn
 
 IMAGE = "sandyard-python"
+VENDORS = ("e2b", "modal", "daytona")
 PROVIDERS: dict[str, dict[str, Any]] = {
     "local": {"provider": "local"},
     "docker": {"provider": "docker", "image": IMAGE},
     "gvisor": {"provider": "docker", "image": IMAGE, "providers": {"docker": {"runtime": "runsc"}}},
     # The caller points DOCKER_HOST at Podman's socket.
     "podman": {"provider": "docker", "image": IMAGE},
+    **{vendor: {"provider": vendor} for vendor in VENDORS},
 }
 ENGINES = ("local", "docker")
 
@@ -33,6 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         choices=list(PROVIDERS),
         help="test this provider; can be repeated (default: local and docker)",
     )
+    parser.addoption("--live", action="store_true", help="use the vendors' real services, which cost money")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -50,10 +54,16 @@ def chosen_providers(config: pytest.Config) -> list[str]:
     return list(dict.fromkeys(config.getoption("provider") or ENGINES))
 
 
+def engines_for(provider: str, config: pytest.Config) -> list[str]:
+    if provider in VENDORS:
+        return [] if config.getoption("live") else ["local"]  # A stand-in's machines are local sandboxes.
+    return [PROVIDERS[provider]["provider"]]
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "provider_fields" in metafunc.fixturenames:
         providers = [
-            pytest.param(name, marks=getattr(pytest.mark, PROVIDERS[name]["provider"]))
+            pytest.param(name, marks=[getattr(pytest.mark, engine) for engine in engines_for(name, metafunc.config)])
             for name in chosen_providers(metafunc.config)
         ]
         metafunc.parametrize("provider_fields", providers, indirect=True, scope="session")
@@ -102,18 +112,61 @@ def docker_succeeds(*arguments: str) -> bool:
 
 
 @pytest.fixture(scope="session", autouse=True)
-def clean_setting(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+def clean_setting(tmp_path_factory: pytest.TempPathFactory, pytestconfig: pytest.Config) -> Iterator[None]:
     """Run in an empty folder, away from any sandyard.toml or .env, with a state folder of the run's own."""
+    is_live = pytestconfig.getoption("live")
+    prefixes = tuple(f"{name.upper()}_" for name in ("sandyard", *(() if is_live else VENDORS)))
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.upper().startswith("SANDYARD_"):
+            if name.upper().startswith(prefixes):
                 patch.delenv(name)
+        if not is_live:
+            patch.setenv("MODAL_CONFIG_PATH", str(tmp_path_factory.mktemp("modal") / "none.toml"))
         patch.setenv("SANDYARD_HOME", str(tmp_path_factory.mktemp("state")))
         patch.chdir(tmp_path_factory.mktemp("cwd"))
         yield
 
 
 @pytest.fixture(scope="session")
-def provider_fields(request: pytest.FixtureRequest) -> dict[str, Any]:
+def running_stand_ins(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[[str], StandIn]]:
+    """Each starts at first use, and stays: the SDKs keep their clients for as long as the process lives."""
+    running: dict[str, StandIn] = {}
+
+    def stand_in(vendor: str) -> StandIn:
+        if vendor not in running:
+            running[vendor] = StandIn(vendor, tmp_path_factory.mktemp(vendor))
+        return running[vendor]
+
+    yield stand_in
+    for each in running.values():
+        each.stop()
+
+
+@pytest.fixture
+def stand_ins(
+    running_stand_ins: Callable[[str], StandIn], monkeypatch: pytest.MonkeyPatch
+) -> Iterator[Callable[[str], StandIn]]:
+    """Call it with a vendor to point that SDK at its stand-in for this test. Injected faults end with the test."""
+    used = []
+
+    def use(vendor: str) -> StandIn:
+        used.append(running_stand_ins(vendor))
+        for name, value in used[-1].variables.items():
+            monkeypatch.setenv(name, value)
+        return used[-1]
+
+    yield use
+    for each in used:
+        each.heal()
+
+
+@pytest.fixture(scope="session")
+def provider_fields(
+    request: pytest.FixtureRequest, running_stand_ins: Callable[[str], StandIn]
+) -> Iterator[dict[str, Any]]:
     """The config fields that select one provider; a test that takes them runs once for each."""
-    return deepcopy(PROVIDERS[request.param])
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param in VENDORS and not request.config.getoption("live"):
+            for name, value in running_stand_ins(request.param).variables.items():
+                patch.setenv(name, value)
+        yield deepcopy(PROVIDERS[request.param])

@@ -25,7 +25,11 @@ class WaitTimeoutError(SandyardError, TimeoutError):
     """The caller's own `timeout` passed while it waited for a sandbox or a process."""
 
 
-class SetupError(ProviderError):
+class FinalError(ProviderError):
+    """Another start would do no good: the provider has done its own retrying, or refuses for good."""
+
+
+class SetupError(FinalError):
     """A `setup` command failed. It has run, so the start is never tried again."""
 
 

@@ -1,7 +1,6 @@
 """`SandboxManager`, for programs that need many sandboxes."""
 
 import asyncio
-import atexit
 import math
 import signal
 import threading
@@ -9,7 +8,7 @@ from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Self
 
-from sandyard.sandboxes import portal
+from sandyard.sandboxes import exiting, portal
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.commands import checked_duration, prime
 from sandyard.sandboxes.config import Config, resolve_config
@@ -52,7 +51,7 @@ class SandboxManager(Closing):
         self._handles_sigterm = False
         self._loop = portal.loop()
         self._loop.call_soon_threadsafe(self._begin)
-        atexit.register(self.close)  # or it would replace the sandboxes that Python's exit closes
+        exiting.register(self.close)  # or it would replace the sandboxes that Python's exit closes
 
     @contextmanager
     def lease(self, timeout: Timeout = None) -> Iterator[Sandbox]:
@@ -156,7 +155,7 @@ class SandboxManager(Closing):
             self._upkeep.cancel()
         await asyncio.shield(portal.in_background(self._pool.close()))
         self._keyed.clear()
-        atexit.unregister(self.close)
+        exiting.unregister(self.close)
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from sandyard.sandboxes import bootstrap, portal, state
 from sandyard.sandboxes.audit import Trail
@@ -17,7 +17,7 @@ from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError
 from sandyard.sandboxes.launch import closed_on_failure, launch
 from sandyard.sandboxes.providers.base import Instance, Provider
-from sandyard.sandboxes.providers.registry import load_provider
+from sandyard.sandboxes.providers.registry import load_provider, provider_class, without_keys
 from sandyard.sandboxes.session import Session
 from sandyard.sandboxes.snapshots import Snapshot
 
@@ -36,18 +36,26 @@ class Record(state.Stored):
     location: str
     address: dict[str, Any]
     base: str | None
+    binds_mounts: bool = True
     key: str = Field(repr=False)
     created: float
     expires: float
     enforcement: dict[str, Literal["hard", "watched", "none"]]
     settings: dict[str, Any]
 
+    _callers_config: Config | None = PrivateAttr(None)
+
     @property
     def has_expired(self) -> bool:
         return self.expires <= time.time()
 
     def config(self) -> Config:
-        return Config(provider=self.provider, **self.settings)
+        """No key is stored, so one that was given as an option comes from the caller's settings."""
+        config = Config(provider=self.provider, **self.settings)
+        if not (options := provider_class(self.provider).key_variables.values()):
+            return config
+        table = (self._callers_config or Config.load()).providers.get(self.provider, {})
+        return config.merge(providers={self.provider: {key: table[key] for key in options if key in table}})
 
 
 def records() -> Iterator[Record]:
@@ -55,10 +63,10 @@ def records() -> Iterator[Record]:
 
 
 async def create(name: str, config: Config, snapshot: Snapshot | None = None) -> Session:
-    async with _holding(name) as record:
+    async with _holding(name, config) as record:
         if record and await _is_alive(record):
             raise ConfigError(f"name: a sandbox named {name!r} exists. Attach to it, remove it, or choose another name")
-        return await _create(name, config, snapshot)
+        return await _create(name, config, snapshot, record)
 
 
 async def attach(name: str) -> Session:
@@ -70,17 +78,17 @@ async def attach(name: str) -> Session:
 
 async def attach_or_create(name: str, config: Config) -> Session:
     """However many processes ask at once, one sandbox is made. A passing error never replaces one that exists."""
-    async with _holding(name) as record:
+    async with _holding(name, config) as record:
         with suppress(SandboxLostError):
             # The record has no `env` for the audit log to hide, and these limits are the caller's for each command.
             limits = {"timeout": config.limits.timeout, "output": config.limits.output}
             return await _attach(name, record, env=config.env, limits=limits)
-        return await _create(name, config, None)
+        return await _create(name, config, None, record)
 
 
-async def destroy(name: str, id: str | None = None) -> bool:
+async def destroy(name: str, id: str | None = None, config: Config | None = None) -> bool:
     """Return whether there was one. With `id`, a later sandbox of the same name is left alone."""
-    async with _holding(name) as record:
+    async with _holding(name, config) as record:
         if record is None or id not in (None, record.id):
             return False
         await _remove(record, "it was destroyed")
@@ -96,21 +104,23 @@ async def remove_if_ended(name: str) -> bool:
 
 
 @asynccontextmanager
-async def _holding(name: str) -> AsyncIterator[Record | None]:
+async def _holding(name: str, config: Config | None = None) -> AsyncIterator[Record | None]:
     """Yield the record of a name, which no other task or process changes until the block ends."""
     path = _path(name)
     async with state.locked("name", name):
-        yield Record.load(path)
+        if record := Record.load(path):
+            record._callers_config = config
+        yield record
 
 
-async def _create(name: str, config: Config, snapshot: Snapshot | None) -> Session:
-    if ended := Record.load(_path(name)):
+async def _create(name: str, config: Config, snapshot: Snapshot | None, ended: Record | None) -> Session:
+    if ended:
         await _remove(ended)
     key = secrets.token_hex(16)
     session = await launch(config.merge(ttl=config.ttl or DEFAULT_TTL), snapshot, name, key)
     async with closed_on_failure(session):
         settings = session.config.model_dump(mode="json", include=_KEPT_SETTINGS)
-        settings["providers"] = {session.provider: config.providers.get(session.provider, {})}
+        settings["providers"] = without_keys({session.provider: config.providers.get(session.provider, {})})
         record = Record(
             name=name,
             id=session.id,
@@ -118,6 +128,7 @@ async def _create(name: str, config: Config, snapshot: Snapshot | None) -> Sessi
             location=await load_provider(session.provider, config).location(),
             address=dict(session.instance.address),
             base=session.instance.base,
+            binds_mounts=session.instance.binds_mounts,
             key=key,
             created=time.time(),
             expires=session.expires or 0,
@@ -148,7 +159,7 @@ async def _attach(name: str, record: Record | None, **fields: Any) -> Session:
         if await _is_alive(record):
             raise
         raise SandboxLostError(f"Sandbox {name} is gone: it was removed, or its machine was restarted") from None
-    instance.base = record.base
+    instance.base, instance.binds_mounts = record.base, record.binds_mounts
     session = Session(record.id, record.provider, config, record.enforcement, instance, name, record.expires)
     session.is_shared = True
     return session
@@ -174,12 +185,12 @@ async def _present_key(instance: Instance, record: Record) -> None:
 async def _is_alive(record: Record) -> bool:
     if record.has_expired:
         return False
-    return any(listing.id == record.id and listing.is_running for listing in await (await _provider(record)).list())
+    return await (await _provider(record)).is_running(record.id, record.address)
 
 
 async def _remove(record: Record, reason: str = "it was found gone") -> None:
     try:
-        await (await _provider(record)).destroy(record.id)
+        await (await _provider(record)).destroy_at(record.id, record.address)
     except ProviderError:
         if not record.has_expired:  # Otherwise it has ended by itself, and must not keep its name taken.
             raise

@@ -9,6 +9,7 @@ import contextvars
 import functools
 import os
 import queue
+import socket
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -29,11 +30,20 @@ _background: set[asyncio.Task[Any]] = set()
 _caller: contextvars.ContextVar["_Caller"] = contextvars.ContextVar("caller")
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    async def getaddrinfo(self, host: Any, port: Any, **options: Any) -> Any:
+        """Python's thread pools have stopped by the time that its exit closes the last sandboxes."""
+        try:
+            return await super().getaddrinfo(host, port, **options)
+        except RuntimeError:
+            return socket.getaddrinfo(host, port, **options)
+
+
 def loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _lock:
         if _loop is None:
-            _loop = asyncio.SelectorEventLoop()
+            _loop = _Loop()
             threading.Thread(target=_loop.run_forever, name="sandyard", daemon=True).start()
         return _loop
 

@@ -11,6 +11,7 @@ from sandyard.sandboxes import portal, snapshots, state
 from sandyard.sandboxes.commands import run_command
 from sandyard.sandboxes.errors import ProviderError, SandboxLostError, SandyardWarning, SetupError
 from sandyard.sandboxes.limits import explain_limit
+from sandyard.sandboxes.providers.registry import without_keys
 from sandyard.sandboxes.session import Session
 
 CACHE_SECONDS = 7 * 86400
@@ -35,6 +36,7 @@ async def apply(session: Session) -> None:
 
 async def _apply_with_cache(session: Session) -> None:
     settings = session.config.model_dump(mode="json", include=_CACHE_KEY)
+    settings["providers"] = without_keys(settings["providers"])
     id = f"setup-{state.digest(session.provider, session.instance.base, settings)}"
     cached, asked = None, time.monotonic()
     async with AsyncExitStack() as lock:

@@ -12,6 +12,7 @@ from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import ConfigError, SandyardError
 from sandyard.sandboxes.launch import retried
 from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER
+from sandyard.sandboxes.providers.registry import without_keys
 from sandyard.sandboxes.session import Session
 
 CLOSED = "The backend is closed"
@@ -37,6 +38,8 @@ class ThreadSandbox:
     def __init__(self, thread_id: str, template: Config) -> None:
         self.config = _for_thread(template, thread_id)
         identity = template.model_dump(mode="json", include=_IDENTITY, exclude_defaults=True)
+        if "providers" in identity:
+            identity["providers"] = without_keys(identity["providers"])
         self.name = f"thread-{state.digest(thread_id, identity)}"
         self._current: Session | None = None
         self._memory_key = state.digest(thread_id, identity.get("mounts"))

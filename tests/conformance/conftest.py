@@ -26,14 +26,14 @@ def sandbox_config(provider_fields: dict[str, Any]) -> Config:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Give each test of this folder its row of the table. `local` and gVisor leave out the cases for images."""
+    """Give each test of this folder its row of the table. Only Docker and Podman get the cases for images."""
     meaningless = set()
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent) and "provider_fields" in item.fixturenames:
             provider = item.callspec.params["provider_fields"]
             images = [image for marker in item.iter_markers("docker") for image in marker.args]
             item.user_properties.append(("provider", ", ".join([provider, *images])))
-            if images and provider in ("local", "gvisor"):
+            if images and provider not in ("docker", "podman"):
                 meaningless.add(item)
     items[:] = [item for item in items if item not in meaningless]
 

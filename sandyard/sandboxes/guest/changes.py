@@ -8,6 +8,8 @@ import stat
 import threading
 from contextlib import ExitStack, suppress
 
+from .kernel import IS_INIT
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Generator, Iterator
@@ -34,7 +36,8 @@ def changed_files(
             for path, info in _entries((changed or unchanged).pop()):
                 if path in layout.not_ours:
                     continue
-                is_changed = info.st_ctime_ns >= layout.started
+                # On a vendor's machine, what others own is the doing of the vendor's own programs.
+                is_changed = info.st_ctime_ns >= layout.started and (IS_INIT or info.st_uid == layout.uid)
                 if stat.S_ISDIR(info.st_mode):
                     (changed if is_changed else unchanged).append(path)
                     if is_changed:

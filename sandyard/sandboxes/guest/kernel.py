@@ -31,6 +31,8 @@ def _unused_rlimit() -> int:
 
 
 _MARK = _unused_rlimit()
+NO_MARK = resource.getrlimit(_MARK)[1]
+IS_INIT = os.getpid() == 1
 
 
 def give_up_privileges(uid: int, gid: int) -> None:
@@ -52,7 +54,9 @@ def give_up_privileges(uid: int, gid: int) -> None:
 def install_filter() -> None:
     """Put every thread, and all that they will start, under the filter. Call this after the last thread starts."""
     threads = [int(name) for name in os.listdir("/proc/self/task")]
-    program = seccomp.build(_machine, range(min(threads), max(threads) + 1), _password, _MARK)
+    # The kernel shields only PID 1 from `kill -1`. Any other guest also has a group and a parent to lose.
+    spared = () if IS_INIT else (-1, -os.getpgid(0), os.getppid(), -os.getpgid(os.getppid()))
+    program = seccomp.build(_machine, range(min(threads), max(threads) + 1), _password, _MARK, spared)
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     _call(_libc.syscall, _numbers["seccomp"], _SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_TSYNC, header)

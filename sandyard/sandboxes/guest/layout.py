@@ -62,6 +62,13 @@ class Layout:
                 with suppress(OSError):
                     os.symlink(versioned, f"{self._bin}/{name}")
 
+    def provide_mount_points(self, points: list[str]) -> None:
+        """Only at the start. Later, a missing one tells the host to fill it again, rather than delete its own files."""
+        for point in points:
+            with suppress(OSError):
+                os.makedirs(point, exist_ok=True)
+                os.chown(point, self.uid, self.gid)
+
     def is_as_furnished(self, path: str) -> bool:
         """Whether this is a file that every sandbox writes for itself, and that no command has touched."""
         return path in self._furnished and self._furnished[path] == _read(path)

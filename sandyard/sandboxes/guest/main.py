@@ -37,6 +37,7 @@ def main(settings: dict[str, Any]) -> None:
     sys.setswitchinterval(0.001)
     _set_rlimits()
     layout = Layout(settings)
+    layout.provide_mount_points(settings.get("synced", []))
     layout.furnish()
     kernel.give_up_privileges(layout.uid, layout.gid)
     guest = Guest(settings, layout)
@@ -86,7 +87,7 @@ class Guest:
 
     def on_owner_gone(self) -> None:
         if not self._stays:
-            os._exit(0)
+            end_sandbox()
 
     def _stay(self) -> None:
         self._stays = True

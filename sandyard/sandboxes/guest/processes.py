@@ -22,13 +22,14 @@ _KILL_PATIENCE = 2.0
 
 
 def pids() -> list[int]:
-    """Every process but the guest."""
+    """Every process of the sandbox but the guest. A vendor's machine has others too, which carry no mark."""
     guest = os.getpid()
     listing = _open(".", os.O_RDONLY)
     try:
-        return [pid for pid in map(int, filter(str.isdigit, os.listdir(listing))) if pid != guest]
+        others = [pid for pid in map(int, filter(str.isdigit, os.listdir(listing))) if pid != guest]
     finally:
         os.close(listing)
+    return others if kernel.IS_INIT else [pid for pid in others if mark_of(pid) not in (None, kernel.NO_MARK)]
 
 
 def read(path: str) -> bytes:
@@ -58,10 +59,12 @@ def census() -> Iterator[tuple[int, int, int]]:
             yield pid, max(int(fields[17]), 1), int(fields[21]) * _PAGE
 
 
-def end_sandbox(reason: str) -> None:
-    """Exit, which takes every process along. The host reads `reason`, if it is still there."""
+def end_sandbox(reason: str = "") -> None:
+    """Exit, and take every process along. The host reads `reason`, if it is still there."""
     with suppress(OSError):
         os.write(2, reason.encode())
+    if not kernel.IS_INIT:  # For PID 1 the kernel does it.
+        _hunt(lambda pid: True, time.monotonic() + _KILL_PATIENCE)
     os._exit(0)
 
 
@@ -80,6 +83,19 @@ def mark_of(pid: int) -> int | None:
 def kill(pid: int) -> None:
     with suppress(OSError):
         os.kill(pid, signal.SIGKILL)
+
+
+def _hunt(is_wanted: Callable[[int], bool], deadline: float) -> set[int]:
+    """Kill until none is left. Nothing is reaped meanwhile, so one that keeps forking leaves a trail of zombies."""
+    killed: set[int] = set()
+    while time.monotonic() < deadline:
+        found = set(filter(is_wanted, pids())) - killed
+        if not found:
+            break
+        for pid in found:
+            kill(pid)
+        killed |= found
+    return killed
 
 
 def offer_to_oom_killer(pid: int) -> None:
@@ -107,15 +123,7 @@ class Reaper:
         """Kill every process that carries one of `marks`, and wait until they are gone."""
         marks = set(marks) - {None}
         deadline = time.monotonic() + _KILL_PATIENCE
-        killed: set[int] = set()
-        # Nothing is reaped during the hunt, so a process that keeps forking and exiting leaves a trail of zombies.
-        while time.monotonic() < deadline:
-            found = {pid for pid in pids() if mark_of(pid) in marks} - killed
-            if not found:
-                break
-            for pid in found:
-                kill(pid)
-            killed |= found
+        killed = _hunt(lambda pid: mark_of(pid) in marks, deadline)
         while killed and time.monotonic() < deadline:
             time.sleep(0.001)
             self._reap(self._reactor.soon)

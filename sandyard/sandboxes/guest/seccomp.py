@@ -18,19 +18,22 @@ _SET_ID = 0o6000
 _CREATES_A_FILE = 0o20000100  # O_CREAT or O_TMPFILE
 _NEW_NAMESPACE = 0x7E020000  # every CLONE_NEW* flag that clone takes
 _SOCKET_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6, netlink. Others, such as vsock, ignore network namespaces.
-_SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+_SIGNALS = ("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 _PERSONALITIES = (0, 8, 0x20000, 0x20008, 0xFFFFFFFF)
 
 # A filter cannot look behind a pointer, which is where these keep their flags. Libraries fall back on ENOSYS.
 _OPAQUE = ("clone3", "openat2", "io_uring_setup", "io_uring_enter", "io_uring_register")
 
 
-def build(machine: str, guest_threads: range, password: int, mark: int = RLIMIT_LOCKS) -> bytes:
+def build(
+    machine: str, guest_threads: range, password: int, mark: int = RLIMIT_LOCKS, spared: tuple[int, ...] = ()
+) -> bytes:
     """Return the filter as classic BPF.
 
     Besides closing risky parts of the kernel, it keeps three promises: no file becomes set-id, no process sheds its
     command's `mark` (an rlimit), and none signals the guest or changes its limits. The guest itself sets marks by
-    passing `password`, 64 random bits, in an argument that `prlimit64` does not use.
+    passing `password`, 64 random bits, in an argument that `prlimit64` does not use. `kill` is also refused for
+    the `spared` targets.
     """
     numbers = syscalls.numbers(machine)
     rules = {
@@ -41,6 +44,8 @@ def build(machine: str, guest_threads: range, password: int, mark: int = RLIMIT_
         **dict.fromkeys(("socket", "socketpair"), _one_of(0, _SOCKET_FAMILIES, _fail(errno.EAFNOSUPPORT))),
         # Linux drops signals from inside to PID 1, but gVisor delivers them.
         **dict.fromkeys(_SIGNALS, _when_aimed_at(guest_threads, _fail(0))),
+        "kill": _none_of(0, spared) + _when_aimed_at(guest_threads, _fail(0)),
+        "pidfd_send_signal": _MISSING if spared else _PASS,  # whose target a filter cannot see
         "open": _argument(1) + _when(_ANY_BIT, _CREATES_A_FILE, _without_bits(2, _SET_ID)) + _PASS,
         "openat": _argument(2) + _when(_ANY_BIT, _CREATES_A_FILE, _without_bits(3, _SET_ID)) + _PASS,
         "clone": _without_bits(0, _NEW_NAMESPACE),
@@ -71,6 +76,10 @@ def _without_bits(index: int, bits: int) -> bytes:
 
 def _one_of(index: int, values: tuple[int, ...], otherwise: bytes) -> bytes:
     return _argument(index) + b"".join(_when(_EQUAL, value, _PASS) for value in values) + otherwise
+
+
+def _none_of(index: int, values: tuple[int, ...]) -> bytes:
+    return _argument(index) + b"".join(_when(_EQUAL, value & 0xFFFFFFFF, _DENY) for value in values)
 
 
 def _when_64_bits(index: int, value: int, then: bytes) -> bytes:

@@ -73,6 +73,9 @@ class Instance(ABC):
     base: str | None = None
     """The `image` that would give exactly the same files again, for forks."""
 
+    binds_mounts: bool = True
+    """Whether the mounts are the host's own folders. If not, they are kept in step by copying."""
+
     _stderr = b""
 
     @abstractmethod
@@ -118,6 +121,8 @@ class Provider(ABC):
 
     name: ClassVar[str]
     limits_advice: ClassVar[str] = "Choose another provider."
+    key_variables: ClassVar[Mapping[str, str]] = {}
+    """For each variable that holds a key, the option that may give it instead. Those options are never stored."""
 
     class Options(Section):
         """The keys of its `[providers.NAME]` table."""
@@ -150,6 +155,13 @@ class Provider(ABC):
     async def attach(self, id: str, address: Mapping[str, Any]) -> Instance:
         """Open a stream to the socket at which the guest of a named sandbox listens."""
         raise ProviderError(f"The {self.name} provider has no named sandboxes")
+
+    async def is_running(self, id: str, address: Mapping[str, Any]) -> bool:
+        """Whether a named sandbox runs. Override this and `destroy_at` where a listing may be out of date."""
+        return any(listing.id == id and listing.is_running for listing in await self.list())
+
+    async def destroy_at(self, id: str, address: Mapping[str, Any]) -> None:
+        await self.destroy(id)
 
     async def location(self) -> str:
         """Which machine or account this is, so that a sandbox that is elsewhere is not taken for gone."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sandyard.sandboxes.errors import ConfigError, ProviderError, ProviderUnavailableError
 from sandyard.sandboxes.providers.base import Provider
@@ -19,6 +19,9 @@ _ENTRY_POINT_GROUP = "sandyard.providers"
 _BUILT_IN = {
     "local": "sandyard.sandboxes.providers.local:LocalProvider",
     "docker": "sandyard.sandboxes.providers.docker:DockerProvider",
+    "e2b": "sandyard.sandboxes.providers.e2b:E2BProvider",
+    "modal": "sandyard.sandboxes.providers.modal:ModalProvider",
+    "daytona": "sandyard.sandboxes.providers.daytona:DaytonaProvider",
 }
 
 
@@ -49,6 +52,14 @@ def provider_class(name: str) -> type[Provider]:
     if not (isinstance(found, type) and issubclass(found, Provider)):
         raise ProviderError(f"The {name} provider, {target}, is not a subclass of Provider")
     return found
+
+
+def without_keys(tables: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The `[providers.NAME]` tables as they may be stored, or hashed into a name that must outlast a change of key."""
+    return {
+        name: {key: value for key, value in table.items() if key not in provider_class(name).key_variables.values()}
+        for name, table in tables.items()
+    }
 
 
 async def first_available(config: Config, attempt: Callable[[Provider], Awaitable[T]]) -> T:

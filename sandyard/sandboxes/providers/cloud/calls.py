@@ -1,0 +1,111 @@
+"""Gives each call to a vendor a deadline, retries and an error of ours, from which keys have been removed."""
+
+import asyncio
+import pkgutil
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
+
+from sandyard.sandboxes import exiting, portal
+from sandyard.sandboxes.errors import FinalError, ProviderUnavailableError, SandyardError
+from sandyard.sandboxes.providers.cloud.vendor import Account, Failure
+
+T = TypeVar("T")
+
+ATTEMPTS = 8
+_LONGEST_WAIT = 8.0
+_SHOWN = 500
+
+_accounts: dict[object, Account] = {}
+
+
+class GoneError(FinalError):
+    """The machine, or the process in it, no longer runs."""
+
+
+class Caller:
+    account: Account
+
+    def __init__(self, vendor: str, deadline: float) -> None:
+        self.vendor, self.deadline = vendor, deadline
+        self._keys: Mapping[str, str] = {}
+
+    async def sign_in(self, account_class: str, given_keys: Mapping[str, str]) -> None:
+        """Load the SDK and make its client, which takes no request. Raises an error that names what is missing."""
+        identity = (portal.loop(), account_class, *given_keys.values())
+        self._keys = given_keys
+        if identity not in _accounts:
+            _accounts.setdefault(identity, await portal.in_thread(lambda: self._make_account(account_class)))
+        self.account = _accounts[identity]
+
+    async def call(
+        self,
+        goal: str,
+        attempt: Callable[[], Awaitable[T]],
+        *,
+        deadline: float | None = None,
+        patience: float | None = None,
+        attempts: int | None = ATTEMPTS,
+    ) -> T:
+        """Try until `deadline`, and give up on a single attempt after `patience`, by default half of that."""
+        seconds = deadline or self.deadline
+        ends = time.monotonic() + seconds
+
+        async def bounded() -> T:
+            async with asyncio.timeout(min(patience or seconds / 2, ends - time.monotonic())):
+                return await attempt()
+
+        return await self.persist(goal, bounded, seconds, attempts)
+
+    async def persist(
+        self, goal: str, attempt: Callable[[], Awaitable[T]], deadline: float | None = None, attempts: int | None = None
+    ) -> T:
+        """Like `call`, for an attempt that keeps its own time: none is begun after `deadline`, but none is cut off."""
+        import tenacity
+
+        stop = tenacity.stop_before_delay(deadline or self.deadline)
+        try:
+            return await tenacity.AsyncRetrying(
+                retry=tenacity.retry_if_exception(lambda error: self.judge(error) is Failure.PASSING),
+                wait=tenacity.wait_exponential_jitter(initial=0.1, max=_LONGEST_WAIT, jitter=0.2),
+                stop=stop | tenacity.stop_after_attempt(attempts) if attempts else stop,
+                reraise=True,
+            )(attempt)
+        except SandyardError:
+            raise
+        except Exception as error:
+            raise self._translated(goal, error) from None  # The SDK's own error may hold the request, key and all.
+
+    def judge(self, error: BaseException) -> Failure:
+        if isinstance(error, SandyardError) or not isinstance(error, Exception):
+            return Failure.FINAL
+        return Failure.PASSING if type(error) is TimeoutError else self.account.judge(error)
+
+    def _make_account(self, account_class: str) -> Account:
+        try:
+            make: type[Account] = pkgutil.resolve_name(account_class)
+        except ImportError as error:
+            raise ProviderUnavailableError(
+                f"The {self.vendor} provider needs its SDK ({error}). Run: pip install 'sandyard[{self.vendor}]'"
+            ) from None
+        exiting.go_first()
+        keys = self._keys if any(self._keys.values()) else {**self._keys, **make.saved_keys()}
+        if missing := [variable for variable, value in keys.items() if not value]:
+            raise ProviderUnavailableError(
+                f"The {self.vendor} provider has no key. Set {' and '.join(missing)}, in the environment or in .env"
+            )
+        return make(keys)
+
+    def _translated(self, goal: str, error: Exception) -> FinalError:
+        said = "no answer in time" if type(error) is TimeoutError else str(error) or type(error).__name__
+        for key in filter(None, self._keys.values()):
+            said = said.replace(key, "[key]")
+        message = f"Cannot {goal} on {self.vendor}: {said[:_SHOWN].rstrip('.')}"
+        match self.judge(error):
+            case Failure.GONE:
+                return GoneError(message)
+            case Failure.BAD_KEY:
+                return FinalError(f"{message}. Check {' and '.join(self._keys)}")
+            case Failure.PASSING:
+                return FinalError(f"{message}. Check the connection and the vendor's status, and try again")
+        return FinalError(message)

@@ -1,0 +1,173 @@
+"""A provider made from a vendor's `Account`: labels, lifetimes, and creation that leaves nothing behind."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from sandyard.sandboxes import bootstrap, portal
+from sandyard.sandboxes.config import Duration, Text
+from sandyard.sandboxes.config_sources import read_dotenv
+from sandyard.sandboxes.errors import FinalError, ProviderError
+from sandyard.sandboxes.owner import Owner
+from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
+from sandyard.sandboxes.providers.cloud.calls import ATTEMPTS, Caller, GoneError
+from sandyard.sandboxes.providers.cloud.instance import BRIEF_SECONDS, CloudInstance, destroy_machine
+from sandyard.sandboxes.providers.cloud.vendor import Machine, Order
+
+_OURS = {"sandyard": "1"}
+_ID, _OWNER, _EXPIRES = "sandyard_id", "sandyard_owner", "sandyard_expires"
+
+# A vendor may end the whole machine when its memory runs out, so the guest steps in just before.
+_MEMORY_FOR_COMMANDS = 0.9
+
+
+class CloudProvider(Provider):
+    """Every machine has a lifetime that the vendor keeps: a named one its ttl, and any other a lease that we renew."""
+
+    account_class: ClassVar[str]
+    """`module:Class` of the `Account`. It is imported, and with it the SDK, only when the provider is used."""
+
+    class Options(Provider.Options):
+        labels: dict[str, Text] = Field(default_factory=dict)
+        lease: Annotated[Duration, Field(ge=1)] = 300.0
+        deadline: Duration = 60.0
+        start_deadline: Duration = 600.0
+
+    async def enforcement(self) -> Enforcement:
+        await self._caller()
+        return {
+            "memory": "hard",
+            "cpus": "hard",
+            "pids": "watched",
+            "disk": "watched",
+            "network": "none" if self.config.network.direct else "hard",
+        }
+
+    async def probe(self) -> Enforcement:
+        await self.list()
+        return await self.enforcement()
+
+    async def create(self, plan: Plan) -> Instance:
+        caller = await self._caller()
+        machine = await self._create_machine(caller, self._order(plan))
+        instance = CloudInstance(caller, machine, self.options.lease)
+        limits = plan.config.limits
+        instance.guest_settings = {
+            "listen": f"\0{_token(plan.id)}",
+            "enforce": ["memory", "pids", "disk"],
+            "limits": {**limits.model_dump(), "memory": int(limits.memory * _MEMORY_FOR_COMMANDS)},
+        }
+        instance.address = {"machine": machine.id, "expires": plan.expires}
+        try:
+            await instance.open("start", *bootstrap.PYTHON_ARGUMENTS, renews=not plan.is_named)
+        except BaseException:
+            with suppress(ProviderError):
+                await asyncio.shield(portal.in_background(instance.destroy()))
+            raise
+        if not await instance.wait_until_ready():
+            why = instance.last_words() or "it exited at once. Its image must have python3, 3.8 or later"
+            raise FinalError(f"The sandbox did not start on {self.name}: {why}")
+        return instance
+
+    async def attach(self, id: str, address: Mapping[str, Any]) -> Instance:
+        caller = await self._caller()
+        machine = await caller.call(
+            "attach", lambda: caller.account.connect(address["machine"], _seconds_until(address["expires"]))
+        )
+        instance = CloudInstance(caller, machine, self.options.lease)
+        try:
+            await instance.open("join", _token(id))
+        except BaseException:
+            await asyncio.shield(portal.in_background(instance.disconnect()))
+            raise
+        return instance
+
+    async def is_running(self, id: str, address: Mapping[str, Any]) -> bool:
+        caller = await self._caller()
+        try:
+            return await caller.call("look up a sandbox", lambda: caller.account.is_running(address["machine"]))
+        except GoneError:
+            return False
+
+    async def list(self) -> list[Listing]:
+        found = await self._find(await self._caller(), _OURS)
+        return [_listing(labels) for labels in found.values() if _ID in labels]
+
+    async def destroy(self, id: str) -> None:
+        await self._destroy_labelled(await self._caller(), id)
+
+    async def destroy_at(self, id: str, address: Mapping[str, Any]) -> None:
+        await destroy_machine(await self._caller(), address["machine"])
+
+    async def _caller(self) -> Caller:
+        keys = {variable: self._key(variable, option).strip() for variable, option in self.key_variables.items()}
+        caller = Caller(self.name, self.options.deadline)
+        await caller.sign_in(self.account_class, keys)
+        return caller
+
+    def _key(self, variable: str, option: str) -> str:
+        if given := getattr(self.options, option):
+            return str(given.get_secret_value())
+        return os.environ.get(variable) or read_dotenv().get(variable) or ""
+
+    def _order(self, plan: Plan) -> Order:
+        labels = {**self.options.labels, **_OURS, _ID: plan.id, _OWNER: plan.owner.label}
+        if plan.is_named and plan.expires:
+            labels[_EXPIRES] = str(math.ceil(plan.expires))
+            return Order(_token(plan.id), plan.config, labels, _seconds_until(plan.expires), is_leased=False)
+        return Order(_token(plan.id), plan.config, labels, math.ceil(self.options.lease), is_leased=True)
+
+    async def _create_machine(self, caller: Caller, order: Order) -> Machine:
+        """A request that is under way may still make a machine, so a cancellation lets it end before cleaning up."""
+        attempts: list[asyncio.Task[Machine]] = []
+
+        async def attempt() -> Machine:
+            attempts.append(portal.in_background(caller.account.create(order)))
+            return await asyncio.shield(attempts[-1])
+
+        async def undo() -> None:
+            await asyncio.wait(attempts[-1:], timeout=BRIEF_SECONDS)
+            attempts[-1].cancel()
+            [machine] = await asyncio.gather(attempts[-1], return_exceptions=True)
+            with suppress(ProviderError):  # Its lifetime will end it.
+                if isinstance(machine, Machine):
+                    await CloudInstance(caller, machine, self.options.lease).destroy()
+                else:
+                    await self._destroy_labelled(caller, order.labels[_ID], BRIEF_SECONDS)
+
+        seconds = self.options.start_deadline
+        tries = 1 if caller.account.retries_by_itself else ATTEMPTS
+        try:
+            return await caller.call("create a sandbox", attempt, deadline=seconds, patience=seconds, attempts=tries)
+        except BaseException:
+            if attempts:
+                await asyncio.shield(portal.in_background(undo()))
+            raise
+
+    async def _destroy_labelled(self, caller: Caller, id: str, deadline: float | None = None) -> None:
+        for machine in await self._find(caller, {_ID: id}, deadline):
+            await destroy_machine(caller, machine, deadline)
+
+    async def _find(
+        self, caller: Caller, labels: Mapping[str, str], deadline: float | None = None
+    ) -> Mapping[str, Mapping[str, str]]:
+        return await caller.call("list sandboxes", lambda: caller.account.find(labels), deadline=deadline)
+
+
+def _token(id: str) -> str:
+    return f"sandyard-{id}"
+
+
+def _seconds_until(moment: float) -> int:
+    return max(math.ceil(moment - time.time()), 1)
+
+
+def _listing(labels: Mapping[str, str]) -> Listing:
+    expires = labels.get(_EXPIRES, "")
+    return Listing(labels[_ID], Owner.parse(labels.get(_OWNER, "")), int(expires) if expires.isdecimal() else None)

@@ -1,0 +1,1 @@
+"""Loopback servers that the vendors' unpatched SDKs talk to. Each machine is a real `local` sandbox."""
