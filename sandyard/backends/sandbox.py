@@ -54,6 +54,7 @@ class SandboxBackend(FileTools, BaseSandbox, Closing):
             return ExecuteResponse(output=f"Error: {explain(error)}", exit_code=_NOT_RUN)
         limit, truncation = explain_limit(result, box, timeout), explain_truncation(result, box)
         parts = [news and f"[{news}]", result.output, limit and f"[{limit}]", truncation and f"[{truncation}]"]
+        parts += [f"[{notice}]" for notice in box._session.take_sync_notices()]
         return ExecuteResponse("\n".join(filter(None, parts)), result.exit_code, result.truncated)
 
     execute = blocking(aexecute)

@@ -55,7 +55,6 @@ async def run_command(
     """With `merge`, stderr goes down the same pipe as stdout, which keeps their exact order."""
     limits = session.config.limits
     seconds = limits.timeout if timeout is None else checked_duration("timeout", timeout)
-    transcript = Transcript(limits.output)
 
     async def on_data(stream: int, data: bytes) -> None:
         if on_output:
@@ -64,7 +63,11 @@ async def run_command(
     keep = None if on_output or limits.output > _MOST_KEPT_IN_GUEST else limits.output
     arguments = describe(session, command, cwd, env)
     arguments.update(timeout=seconds, keep=keep, stdin=stdin is not None, merge=merge)
-    result = await execute(session, arguments, transcript, _input_stream(stdin), on_data)
+    source = _input_stream(stdin)
+    await session.sync_in()
+    transcript = Transcript(limits.output)
+    async with session.then_sync_out():
+        result = await execute(session, arguments, transcript, source, on_data)
     if on_output:
         for chunk in transcript.last_chunks():
             await portal.in_caller(functools.partial(on_output, chunk))

@@ -22,6 +22,7 @@ from sandyard.sandboxes.section import Section, explained
 from sandyard.sandboxes.units import format_size, parse_duration, parse_size
 
 _MIN_MEMORY = 32 << 20
+_MAX_PATTERN = 1024
 _SYSTEM_FOLDERS = ["/dev", "/etc", "/proc", "/sys"]
 _SYSTEM_FOLDERS += [f"{root}/{name}" for root in ("", "/usr", "/usr/local") for name in ("bin", "sbin", "lib", "lib64")]
 
@@ -43,6 +44,15 @@ def _mount_point(path: str) -> str:
         if f"{path}/".startswith(f"{system}/") or system.startswith(f"{path.rstrip('/')}/"):
             raise ValueError(f"a mount at {path} would replace the sandbox's own {system}. Mount it at /data instead")
     return path
+
+
+def _exclusion(pattern: str) -> str:
+    if not pattern.strip("./") or pattern.startswith("!") or ".." in pattern.split("/") or len(pattern) > _MAX_PATTERN:
+        raise ValueError(
+            f'{pattern!r:.80} must be a pattern such as "*.log" or "build/cache": at most {_MAX_PATTERN} characters, '
+            'with no ".." and no leading "!"'
+        )
+    return pattern
 
 
 def _variable_name(name: str) -> str:
@@ -89,16 +99,25 @@ class Limits(Section):
 
 
 class Mount(Section):
-    """A folder of the host, shown inside the sandbox. A writable one is created if it is missing."""
+    """A folder of the host, shown inside the sandbox. A writable one is created if it is missing.
+
+    `exclude` and `max_size` apply where the folder is synced. One that is bound is shown whole.
+    """
 
     source: Path
     read_only: bool = False
+    exclude: tuple[Annotated[Text, AfterValidator(_exclusion)], ...] = ()
+    max_size: Size = 1 << 30
 
     def __init__(self, source: str | os.PathLike[str] | None = None, read_only: bool = False, **fields: Any) -> None:
         super().__init__(**{**({} if source is None else {"source": source}), "read_only": read_only, **fields})
 
     # Positional arguments are for callers. Without this, pydantic would send validation through them too.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    def _at(self, source: str) -> Self:
+        """The same mount of another folder."""
+        return self.model_copy(update={"source": Path(source)})
 
     @model_validator(mode="before")
     @classmethod

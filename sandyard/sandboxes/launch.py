@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from sandyard.sandboxes import bootstrap, limits, mounts, portal, setup, snapshots
 from sandyard.sandboxes.config import Config
-from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError, SandyardError, SetupError
+from sandyard.sandboxes.errors import ConfigError, FinalError, ProviderError, SandboxLostError, SandyardError
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Plan, Provider
 from sandyard.sandboxes.providers.registry import first_available
@@ -39,6 +39,16 @@ async def launch(
 
 
 async def _launch(config: Config, snapshot: snapshots.Snapshot | None, name: str | None, key: str | None) -> Session:
+    try:
+        return await _start(config, snapshot, name, key)
+    except mounts.UnseenFolderError:
+        # Of the built-in providers, only Docker can fail in this way.
+        if config.provider not in ("auto", "docker"):
+            raise
+        return await _start(config.merge(providers={"docker": {"sync": True}}), snapshot, name, key)
+
+
+async def _start(config: Config, snapshot: snapshots.Snapshot | None, name: str | None, key: str | None) -> Session:
     started = time.monotonic()
     if snapshot:
         config = snapshots.config_for(snapshot, config)
@@ -46,7 +56,7 @@ async def _launch(config: Config, snapshot: snapshots.Snapshot | None, name: str
     plan = Plan(secrets.token_hex(8), Owner.current(), config, mounts.prepare(config), expires, is_named=bool(name))
     session = await first_available(config, lambda provider: _boot(provider, plan, name, key))
     async with closed_on_failure(session):
-        await mounts.verify(session, plan.mounts)
+        await (mounts.verify(session, plan.mounts) if session.instance.binds_mounts else session.fill_mounts())
         is_chosen = "workdir" in config.model_fields_set
         if is_chosen and not await session.channel.call("can_work", {}, TypeAdapter(bool), patience=_BOOT_SECONDS):
             raise ConfigError(f"workdir: {config.workdir} cannot be made or entered. Choose one such as /workspace")
@@ -75,8 +85,8 @@ async def closed_on_failure(session: Session) -> AsyncIterator[None]:
 
 
 def may_pass(error: BaseException) -> bool:
-    """Whether a start is worth another try: the provider failed, and no setup command has run."""
-    return isinstance(error, ProviderError) and not isinstance(error, SetupError)
+    """Whether a start is worth another try: the provider failed, has not retried, and ran no setup command."""
+    return isinstance(error, ProviderError) and not isinstance(error, FinalError)
 
 
 async def retried(start: Callable[[], Awaitable[T]]) -> T:
@@ -109,6 +119,7 @@ async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | Non
         "env": plan.config.env,
         "limits": plan.config.limits.model_dump(),
         "mounts": list(plan.mounts),
+        "synced": [] if instance.binds_mounts else mounts.folders_to_make(plan.mounts),
         "enforce": [limit for limit, how in enforcement.items() if how == "watched"],
         "ttl": plan.expires and plan.expires - time.time(),
         "key": key,
@@ -124,4 +135,4 @@ async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | Non
     except BaseException:
         await asyncio.shield(portal.in_background(instance.destroy()))
         raise
-    return Session(plan.id, provider.name, plan.config, enforcement, instance, name, plan.expires)
+    return Session(plan.id, provider.name, plan.config, enforcement, instance, name, plan.expires, plan.mounts)

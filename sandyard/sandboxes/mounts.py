@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
@@ -20,6 +20,15 @@ THREAD_PLACEHOLDER = "{thread_id}"
 _USE_A_SUBFOLDER = 'Mount a subfolder instead, such as "./data", or copy files in with upload()'
 
 
+class UnseenFolderError(ProviderError):
+    def __init__(self, point: str, mount: Mount) -> None:
+        super().__init__(
+            f"The engine cannot see {mount.source}, so it cannot be mounted at {point}. That happens when the engine "
+            "is on another machine, or this program is in a container. Use a folder that has the same path for both, "
+            "or copy files with upload() and download()"
+        )
+
+
 class _Seen(TypedDict):
     identity: tuple[int, int]
     readable: bool
@@ -30,9 +39,7 @@ _SEEN = TypeAdapter(dict[str, _Seen])
 
 def prepare(config: Config) -> dict[str, Mount]:
     """Return the mounts, parents first, with real and existing sources. Raises `ConfigError` for an unsafe one."""
-    real = {
-        point: Mount(os.path.realpath(mount.source), mount.read_only) for point, mount in sorted(config.mounts.items())
-    }
+    real = {point: mount._at(os.path.realpath(mount.source)) for point, mount in sorted(config.mounts.items())}
     writable = [mount.source for mount in real.values() if not mount.read_only]
     for point, mount in real.items():
         if THREAD_PLACEHOLDER in str(config.mounts[point].source):
@@ -54,22 +61,21 @@ async def verify(session: Session, mounts: Mapping[str, Mount]) -> None:
     """Raise `ProviderError` unless each mount is the host's folder, and readable."""
     seen = await session.channel.call("hello", {}, _SEEN, patience=FILE_PATIENCE_SECONDS)
     for point, mount in mounts.items():
+        info = mount.source.stat()
+        is_same = seen[point]["identity"] == (info.st_dev, info.st_ino)
+        if not is_same and not (seen[point]["readable"] and await _looks_the_same(session, point, mount)):
+            raise UnseenFolderError(point, mount)
         if not seen[point]["readable"]:
             raise ProviderError(
                 f"The sandbox's user cannot read {mount.source}, mounted at {point}. "
                 "Let others read it (chmod -R o+rX), or give it to a user who is not root"
             )
-        info = mount.source.stat()
-        if seen[point]["identity"] != (info.st_dev, info.st_ino) and not await _looks_the_same(session, point, mount):
-            raise unseen_folder(point, mount)
 
 
-def unseen_folder(point: str, mount: Mount) -> ProviderError:
-    return ProviderError(
-        f"The engine cannot see {mount.source}, so it cannot be mounted at {point}. That happens when the engine is on "
-        "another machine, or this program is in a container. Use a folder that has the same path for both, or copy "
-        "files with upload() and download()"
-    )
+def folders_to_make(mounts: Mapping[str, Mount]) -> list[str]:
+    """What the sandbox's user must own for a sync: each mount point, and the folders between it and an outer one."""
+    folders = {str(folder) for point in mounts for folder in (PurePosixPath(point), *PurePosixPath(point).parents)}
+    return sorted(folder for folder in folders if any(f"{folder}/".startswith(f"{point}/") for point in mounts))
 
 
 async def _looks_the_same(session: Session, point: str, mount: Mount) -> bool:
@@ -79,6 +85,8 @@ async def _looks_the_same(session: Session, point: str, mount: Mount) -> bool:
         if not mount.read_only:  # Others may be writing there too, so only a file of our own is compared.
             marker = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix=".sandyard-", dir=mount.source))
             prefix = os.path.basename(marker.name)
+        elif not os.listdir(mount.source):  # Any other empty folder would look the same.
+            return False
         ours = await portal.in_thread(lambda: Files(Tree(str(mount.source))).fingerprint(None, "/", prefix))
         return ours == await session.file_call("fingerprint", {"path": point, "prefix": prefix}, TypeAdapter(int))
 

@@ -131,7 +131,8 @@ class Process:
             self._ended.result()
 
     async def _run(self, arguments: dict[str, Any]) -> Result:
-        result = await execute(self._session, arguments, self._transcript, self._input(), self._on_data)
+        async with self._session.then_sync_out():
+            result = await execute(self._session, arguments, self._transcript, self._input(), self._on_data)
         self._unread.extend(self._transcript.last_chunks())
         return result
 

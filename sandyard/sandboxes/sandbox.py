@@ -142,6 +142,7 @@ class Sandbox(Closing):
         arguments["terminal"] = checked_size((24, 80) if pty is True else pty) if pty else None
 
         async def spawn() -> Process:
+            await self._session.sync_in()
             process = Process(self._session, arguments, keep_alive=self)
             await process._started()
             return process
@@ -194,7 +195,7 @@ class Sandbox(Closing):
         """End the sandbox and all that runs in it, named or not. Like `close`, it can be called again."""
         await self._session.close()
         if self.name:
-            await named.destroy(self.name, self.id)
+            await named.destroy(self.name, self.id, self.config)
 
     run = blocking(arun)
     spawn = blocking(aspawn, undo=Process.akill)

@@ -1,30 +1,35 @@
 """A running sandbox, as the rest of the package sees it: an instance, and the channel to its guest."""
 
 import asyncio
-import atexit
 import contextvars
+import errno
 import os
 import posixpath
 import time
+import warnings
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from sandyard.sandboxes import portal
+from sandyard.sandboxes import exiting, portal
 from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.channel import NOTHING, Channel, OnData
-from sandyard.sandboxes.config import Config
-from sandyard.sandboxes.errors import SandboxLostError, SandyardError
+from sandyard.sandboxes.config import Config, Mount
+from sandyard.sandboxes.errors import SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.guest.frames import FILE_WORKERS
 from sandyard.sandboxes.providers.base import Enforcement, Instance
+
+if TYPE_CHECKING:
+    from sandyard.sandboxes.sync.mirror import Mirror
 
 T = TypeVar("T")
 RemotePath = str | os.PathLike[str]
 
 FILE_PATIENCE_SECONDS = 60.0
 _CLOSED = "it was closed"
+_CHANGES_FILES = {"put", "edit", "delete", "unpack"}
 
 _open_sessions: set["Session"] = set()
 
@@ -32,7 +37,8 @@ _open_sessions: set["Session"] = set()
 class Session:
     """Lives on the background loop, and ends at the latest when Python exits.
 
-    However it ends, the sandbox is destroyed, unless it `is_shared`: then it is only disconnected from.
+    However it ends, the sandbox is destroyed, unless it `is_shared`: then it is only disconnected from. Where the
+    instance cannot bind its mounts, they are synced around each command and file call, and before it is closed.
     """
 
     def __init__(
@@ -44,6 +50,7 @@ class Session:
         instance: Instance,
         name: str | None = None,
         expires: float | None = None,
+        mounts: Mapping[str, Mount] | None = None,
     ) -> None:
         self.id, self.provider, self.config, self.enforcement = id, provider, config, enforcement
         self.instance, self.name, self.expires = instance, name, expires
@@ -57,6 +64,8 @@ class Session:
         self._users, self._last_used = 0, time.monotonic()
         self._failure_to_end: SandyardError | None = None
         self._closer = contextvars.Context()  # so that the last span joins the trace of whoever closes it
+        self._mirror = self._mirror_of(mounts or config.mounts) if config.mounts and not instance.binds_mounts else None
+        self._last_sync: asyncio.Task[None] | None = None
         _open_sessions.add(self)
 
     @property
@@ -93,6 +102,49 @@ class Session:
         on_data: OnData | None = None,
     ) -> T:
         """Ask for one of the operations that the guest's file workers serve."""
+        changes_mount = False
+        if self._mirror and "path" in arguments:
+            changes_mount = operation in _CHANGES_FILES and self._may_change_mount(arguments["path"])
+            await self.sync_in()  # for any path, since a link may lead into a mount
+        async with self.then_sync_out(changes_mount):
+            return await self._file_call(operation, arguments, reply, send, on_data)
+
+    async def fill_mounts(self) -> None:
+        """The first sync. Raises `ProviderError` unless every file arrives."""
+        if self._mirror:
+            await self._mirror.fill()
+
+    async def sync_in(self) -> None:
+        if self._mirror:
+            with self.working_on(None):
+                await self._mirror.push()
+
+    @asynccontextmanager
+    async def then_sync_out(self, is_needed: bool = True) -> AsyncIterator[None]:
+        """After a failure or a cancellation, nobody waits for the sync."""
+        if not (self._mirror and is_needed):
+            yield
+            return
+        try:
+            yield
+        except BaseException:
+            portal.in_background(self._salvage())
+            raise
+        if not self._last_sync:  # Otherwise closing does it.
+            with self.working_on(None):
+                await self._mirror.pull()
+
+    def take_sync_notices(self) -> list[str]:
+        return self._mirror.take_notices() if self._mirror else []
+
+    async def _file_call(
+        self,
+        operation: str,
+        arguments: Mapping[str, Any],
+        reply: TypeAdapter[T],
+        send: AsyncIterator[bytes] | None,
+        on_data: OnData | None,
+    ) -> T:
         with self.working_on(arguments.get("path")):
             async with self._file_workers:
                 result = await self.channel.call(
@@ -121,7 +173,7 @@ class Session:
     def abandon(self) -> None:
         """Begin to close, from any thread, without waiting."""
         if self in _open_sessions:
-            self._loop.call_soon_threadsafe(self.channel.end, _CLOSED)
+            self._loop.call_soon_threadsafe(self.end, _CLOSED)
 
     def when_ended(self, callback: Callable[[], None]) -> None:
         """Call back once the instance has been let go of, or soon if it has been already."""
@@ -131,10 +183,48 @@ class Session:
         if self._loop is not portal.loop():
             return  # This is a forked child, and the sandbox is its parent's.
         self._closer = contextvars.copy_context()
-        await asyncio.shield(self.channel.end(reason))
+        await asyncio.shield(self.end(reason))
         failure, self._failure_to_end = self._failure_to_end, None
         if failure:
             raise failure
+
+    def end(self, reason: str) -> asyncio.Task[str]:
+        """Begin to close. Synced mounts come out first."""
+        if not (self._mirror and self.channel.is_open):
+            return self.channel.end(reason)
+        self._last_sync = last_sync = self._last_sync or portal.in_background(self._sync_at_close())
+
+        async def end_after_sync() -> str:
+            await asyncio.wait([last_sync])
+            return await self.channel.end(reason)
+
+        return portal.in_background(end_after_sync())
+
+    async def _sync_at_close(self) -> None:
+        assert self._mirror
+        try:
+            await self._mirror.pull()
+        except SandyardError as error:
+            warnings.warn(f"The last changes in its mounts may be lost. {error}", SandyardWarning, stacklevel=1)
+
+    async def _salvage(self) -> None:
+        assert self._mirror
+        with suppress(SandyardError):
+            await self._mirror.pull()
+
+    def _mirror_of(self, mounts: Mapping[str, Mount]) -> "Mirror":
+        from sandyard.sandboxes.sync.ledger import Ledger
+        from sandyard.sandboxes.sync.mirror import Mirror
+
+        return Mirror(self, mounts, Ledger(self.id, self.expires or 0) if self.name else None)
+
+    def _may_change_mount(self, path: str) -> bool:
+        """Raises `OSError` for a path in a read-only mount, where modes alone would let the owner do too much."""
+        normal = f"{posixpath.normpath('/' + path.lstrip('/')).rstrip('/')}/"
+        around = [point for point in self.config.mounts if normal.startswith(f"{point}/")]
+        if around and self.config.mounts[max(around)].read_only:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
+        return bool(around) or any(point.startswith(normal) for point in self.config.mounts)
 
     async def _on_break(self, reason: str | None) -> str:
         if reason is None and self.expires and time.time() >= self.expires:
@@ -157,7 +247,6 @@ async def once(data: bytes) -> AsyncIterator[bytes]:
     yield data
 
 
-@atexit.register
 def _close_all() -> None:
     async def close() -> None:
         await asyncio.gather(*(session.close() for session in _open_sessions), return_exceptions=True)
@@ -166,5 +255,6 @@ def _close_all() -> None:
         portal.run(close())
 
 
+exiting.register(_close_all)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_open_sessions.clear)

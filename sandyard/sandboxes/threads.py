@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from sandyard.sandboxes import named, portal, state
-from sandyard.sandboxes.config import Config, Mount
+from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, SandyardError
 from sandyard.sandboxes.launch import retried
 from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER
@@ -125,7 +125,7 @@ def forget_old(now: float) -> None:
 
 def _for_thread(template: Config, thread_id: str) -> Config:
     private = {
-        point: Mount(str(mount.source).replace(THREAD_PLACEHOLDER, folder_name(thread_id)), mount.read_only)
+        point: mount._at(str(mount.source).replace(THREAD_PLACEHOLDER, folder_name(thread_id)))
         for point, mount in template.mounts.items()
         if THREAD_PLACEHOLDER in str(mount.source)
     }

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Any, Protocol
 
     from .search import Search
+    from .sync import Sync
     from .tree import Place, Tree
 
     class Stream(Protocol):
@@ -38,6 +39,7 @@ class Files:
     def __init__(self, tree: Tree, has_room: Callable[[Place, int], bool] = lambda place, size: True) -> None:
         self._tree, self._has_room = tree, has_room
         self._editing = threading.Lock()
+        self._digests: dict[str, dict[str, str]] = {}
 
     def get(self, stream: Stream, path: str, max_size: int) -> None:
         with self._tree.locate(path) as place, place.open() as file:
@@ -131,6 +133,20 @@ class Files:
         with self._tree.locate(self._tree.destination(path, name), create=True) as place:
             chunks = iter(stream.read, b"")
             archive.unpack(chunks, place, archive.Tally(), trusted=True, admit=partial(self._admit, place))
+
+    def sync_list(self, stream: Stream, mounts: list[dict[str, Any]], cache: str | None) -> list[dict[str, Any]]:
+        return self._sync(mounts, cache).list_changes(stream)
+
+    def sync_pack(self, stream: Stream, mounts: list[dict[str, Any]], cache: str | None) -> None:
+        self._sync(mounts, cache).pack(stream)
+
+    def sync_apply(self, stream: Stream, mounts: list[dict[str, Any]], cache: str | None) -> list[str]:
+        return self._sync(mounts, cache).apply(stream)
+
+    def _sync(self, mounts: list[dict[str, Any]], cache: str | None) -> Sync:
+        from .sync import Sync
+
+        return Sync(self._tree, self._digests, mounts, cache)
 
     def _search(self, stream: Stream, skip: list[str], under: str = "") -> Search:
         from .search import Search

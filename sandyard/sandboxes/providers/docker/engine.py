@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import docker
 from docker.errors import APIError, DockerException
@@ -18,6 +19,7 @@ from sandyard.sandboxes.errors import ProviderError, ProviderUnavailableError
 
 _CONNECTIONS = 32
 _DEFAULT_ADDRESS = "npipe:////./pipe/docker_engine" if os.name == "nt" else "unix:///var/run/docker.sock"
+_THIS_MACHINE = (None, "localhost", "127.0.0.1", "::1")
 _engines: dict["_Endpoint", "Engine"] = {}
 _lock = threading.Lock()
 
@@ -45,6 +47,8 @@ class Engine:
             components = self.api.version().get("Components") or []
         self.is_podman = any("Podman" in component["Name"] for component in components)
         self.is_rootless = "name=rootless" in (self.info.get("SecurityOptions") or [])
+        address = urlsplit(endpoint.address if "://" in endpoint.address else f"tcp://{endpoint.address}")
+        self.is_remote = "unix" not in address.scheme and address.hostname not in _THIS_MACHINE
 
     @contextmanager
     def translated(self, action: str) -> Iterator[None]:

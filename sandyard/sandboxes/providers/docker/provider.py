@@ -1,6 +1,7 @@
 """Creates, lists and removes containers."""
 
 import asyncio
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from pydantic import PositiveInt, ValidationError, ValidatorFunctionWrapHandler,
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import ProviderError
-from sandyard.sandboxes.mounts import unseen_folder
+from sandyard.sandboxes.mounts import UnseenFolderError
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
 from sandyard.sandboxes.providers.docker import container, images, interpreter, relay
 from sandyard.sandboxes.providers.docker.attachment import Attachment, release
@@ -39,12 +40,22 @@ class DockerProvider(Provider):
         gpus: Annotated[Literal["all"] | PositiveInt | tuple[str, ...] | None, WrapValidator(_one_message)] = None
         pull: bool = True
         auto_remove: bool = True
+        sync: bool = False
 
     async def enforcement(self) -> Enforcement:
         return container.enforcement(await portal.in_thread(connect), self.options, self.config)
 
     async def create(self, plan: Plan) -> Instance:
         engine = await portal.in_thread(connect)
+        # On another machine, the same path is another folder, and binding it could make folders there.
+        syncs = self.options.sync or engine.is_remote
+        if syncs:
+            plan = dataclasses.replace(plan, mounts={})
+        instance = await self._create(engine, plan)
+        instance.binds_mounts = not syncs
+        return instance
+
+    async def _create(self, engine: Engine, plan: Plan) -> Instance:
         name, cancelled = plan.config.image or images.DEFAULT_IMAGE, threading.Event()
         image = await portal.in_thread(
             lambda: images.provide(engine, name, self.options.pull, cancelled), cancelled.set
@@ -162,7 +173,7 @@ class _DockerInstance(Instance):
                 explanation = str(error.explanation)
                 for point, mount in plan.mounts.items():
                     if str(mount.source) in explanation and "exist" in explanation:
-                        raise unseen_folder(point, mount) from error
+                        raise UnseenFolderError(point, mount) from error
                 if "python3" in explanation and not python:
                     raise _DidNotStartError(explanation) from error
                 raise
