@@ -1,0 +1,164 @@
+"""Sandyard's providers, as the `deepagents-code` command line loads them from its entry points.
+
+Its sandbox ids are the names of named sandboxes. The classes follow its `SandboxProvider` without inheriting from it,
+so that Sandyard does not depend on it.
+
+It loads them in a `langgraph dev` server, which runs in a temporary folder and forbids file calls on any event loop,
+Sandyard's own included. So the sandboxes are driven from a worker process, in the folder where the user started.
+"""
+
+import asyncio
+import functools
+import multiprocessing
+import os
+import secrets
+import threading
+from multiprocessing.managers import BaseManager
+from pathlib import Path
+from typing import Any, ClassVar
+
+from deepagents.backends.protocol import SandboxBackendProtocol
+
+from sandyard.backends.sandbox import SandboxBackend
+from sandyard.sandboxes import named, paths, portal
+from sandyard.sandboxes.config import Config, resolve_config
+from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.sandbox import Sandbox
+
+
+class _Sandboxes:
+    """Lives in the worker, where each calling thread is served by a thread of its own."""
+
+    def __init__(self) -> None:
+        self._backends: dict[str, SandboxBackend] = {}
+
+    def create(self, provider: str, fields: dict[str, Any]) -> str:
+        name = f"deepagents-{secrets.token_hex(4)}"
+        self._backends[name] = SandboxBackend(Sandbox.start(resolve_config(None, fields), name=name, provider=provider))
+        return name
+
+    def attach(self, provider: str, name: str) -> None:
+        box = Sandbox.attach(name)
+        if box.provider != provider:
+            box.close()
+            raise ConfigError(f"Sandbox {name} is on {box.provider}, not {provider}. Choose sandyard-{box.provider}")
+        self._backends.setdefault(name, SandboxBackend(box))
+
+    def call(self, name: str, tool: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return getattr(self._backends[name], tool)(*arguments, **options)
+
+    def delete(self, name: str) -> None:
+        try:
+            if name in self._backends:
+                self._backends[name].close()  # which brings home the last changes to synced mounts
+        finally:
+            portal.run(named.destroy(name))
+
+
+class _Worker(BaseManager):
+    Sandboxes: Any
+
+
+_Worker.register("Sandboxes", _Sandboxes)
+
+
+def _prepare_worker(folder: Path) -> None:
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(0)
+
+    os.chdir(folder)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _users_folder() -> Path:
+    return Path(os.environ.get("DEEPAGENTS_CODE_SERVER_CWD", "")).absolute()
+
+
+def _forwarded(tool: str) -> Any:
+    @functools.wraps(getattr(SandboxBackend, tool))  # deepagents looks in the signature for `timeout` and `max_count`
+    def forward(self: "_WorkersBackend", *arguments: Any, **options: Any) -> Any:
+        return self._sandboxes.call(self.id, tool, arguments, options)
+
+    return forward
+
+
+class _WorkersBackend(SandboxBackendProtocol):
+    """The async tools are inherited, and run these in threads."""
+
+    def __init__(self, sandboxes: _Sandboxes, name: str) -> None:
+        self._sandboxes, self._name = sandboxes, name
+
+    @property
+    def id(self) -> str:
+        return self._name
+
+    execute = _forwarded("execute")
+    ls = _forwarded("ls")
+    read = _forwarded("read")
+    write = _forwarded("write")
+    edit = _forwarded("edit")
+    delete = _forwarded("delete")
+    glob = _forwarded("glob")
+    grep = _forwarded("grep")
+    upload_files = _forwarded("upload_files")
+    download_files = _forwarded("download_files")
+
+
+class _CliProvider:
+    provider: ClassVar[str]
+
+    @property
+    def metadata(self) -> object:
+        from deepagents_code.integrations.sandbox_provider import SandboxProviderMetadata
+
+        file = _users_folder() / paths.default_config_file().name
+        config = Config.load(file if file.exists() and not os.environ.get("SANDYARD_CONFIG") else None)
+        return SandboxProviderMetadata(name=f"sandyard-{self.provider}", working_dir=config.workdir)
+
+    def get_or_create(self, *, sandbox_id: str | None = None, **fields: Any) -> SandboxBackendProtocol:
+        """Attach to the sandbox of that name, or start one from the user's settings with `fields` laid over them."""
+        if sandbox_id is None:
+            sandbox_id = self._sandboxes.create(self.provider, fields)
+        else:
+            self._sandboxes.attach(self.provider, sandbox_id)
+        return _WorkersBackend(self._sandboxes, sandbox_id)
+
+    def delete(self, *, sandbox_id: str, **fields: Any) -> None:
+        """Destroy the sandbox of that name, if there is one."""
+        self._sandboxes.delete(sandbox_id)
+
+    async def aget_or_create(self, *, sandbox_id: str | None = None, **fields: Any) -> SandboxBackendProtocol:
+        return await asyncio.to_thread(self.get_or_create, sandbox_id=sandbox_id, **fields)
+
+    async def adelete(self, *, sandbox_id: str, **fields: Any) -> None:
+        await asyncio.to_thread(self.delete, sandbox_id=sandbox_id, **fields)
+
+    @functools.cached_property
+    def _sandboxes(self) -> _Sandboxes:
+        """A stand-in for the worker's object. The worker ends when that is dropped, or with this process."""
+        worker = _Worker(ctx=multiprocessing.get_context("spawn"))
+        worker.start(_prepare_worker, (_users_folder(),))
+        sandboxes: _Sandboxes = worker.Sandboxes()
+        return sandboxes
+
+
+class Local(_CliProvider):
+    provider = "local"
+
+
+class Docker(_CliProvider):
+    provider = "docker"
+
+
+class E2B(_CliProvider):
+    provider = "e2b"
+
+
+class Modal(_CliProvider):
+    provider = "modal"
+
+
+class Daytona(_CliProvider):
+    provider = "daytona"
