@@ -11,6 +11,7 @@ from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ProviderUnavailableError, SandyardError, SandyardWarning
 from sandyard.sandboxes.providers.base import Listing
 from sandyard.sandboxes.providers.registry import load_provider
+from sandyard.sandboxes.sync import ledger
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ async def collect_garbage(config: Config) -> list[str]:
             removed += [f"sandbox {id}, which was expired or ownerless" for id in swept]
     removed += [f"snapshot {id}, a cached setup that had expired" for id in snapshots.remove_expired()]
     threads.forget_old(time.time())
+    ledger.remove_expired()
     state.remove_abandoned_drafts()
     return removed
 

@@ -141,7 +141,7 @@ class SandboxManager(Closing):
             for key, box in list(self._keyed.items()):
                 if box._session.idle_seconds >= self._idle_timeout or not box._session.channel.is_open:
                     self._forget(key, box)
-                    box._session.channel.end(f"it was idle for {self._idle_timeout:g} s")
+                    box._session.end(f"it was idle for {self._idle_timeout:g} s")
             await self._pool.check_health()
 
     def _forget(self, key: Hashable, box: Sandbox) -> None:

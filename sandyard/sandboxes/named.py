@@ -20,6 +20,7 @@ from sandyard.sandboxes.providers.base import Instance, Provider
 from sandyard.sandboxes.providers.registry import load_provider, provider_class, without_keys
 from sandyard.sandboxes.session import Session
 from sandyard.sandboxes.snapshots import Snapshot
+from sandyard.sandboxes.sync import ledger
 
 DEFAULT_TTL = 86400.0
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
@@ -195,6 +196,7 @@ async def _remove(record: Record, reason: str = "it was found gone") -> None:
         if not record.has_expired:  # Otherwise it has ended by itself, and must not keep its name taken.
             raise
     _path(record.name).unlink(missing_ok=True)
+    ledger.forget(record.id)
     Trail(record.id, record.name, record.provider).record(
         "end", reason="its ttl ended" if record.has_expired else reason
     )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
+from .processes import end_sandbox
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -64,6 +66,9 @@ class Layout:
 
     def provide_mount_points(self, points: list[str]) -> None:
         """Only at the start. Later, a missing one tells the host to fill it again, rather than delete its own files."""
+        for point in points:
+            if os.path.isdir(point) and os.listdir(point):  # A bind would hide them, but a sync would copy them out.
+                end_sandbox(f"its image has files at {point}, where a mount is to be synced. Mount it elsewhere")
         for point in points:
             with suppress(OSError):
                 os.makedirs(point, exist_ok=True)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 Enforcement = Mapping[str, Literal["hard", "watched", "none"]]
 
+DEFAULT_IMAGE = "python:3.12-slim"
+
 _READY_SECONDS = 60
 _LAST_WORDS = 2000
 

@@ -16,7 +16,7 @@ ATTEMPTS = 8
 _LONGEST_WAIT = 8.0
 _SHOWN = 500
 
-_accounts: dict[object, Account] = {}
+_accounts: dict[object, tuple[Account, Mapping[str, str]]] = {}  # each with its keys
 
 
 class GoneError(FinalError):
@@ -33,10 +33,9 @@ class Caller:
     async def sign_in(self, account_class: str, given_keys: Mapping[str, str]) -> None:
         """Load the SDK and make its client, which takes no request. Raises an error that names what is missing."""
         identity = (portal.loop(), account_class, *given_keys.values())
-        self._keys = given_keys
         if identity not in _accounts:
-            _accounts.setdefault(identity, await portal.in_thread(lambda: self._make_account(account_class)))
-        self.account = _accounts[identity]
+            _accounts.setdefault(identity, await portal.in_thread(lambda: self._load(account_class, given_keys)))
+        self.account, self._keys = _accounts[identity]
 
     async def call(
         self,
@@ -81,7 +80,7 @@ class Caller:
             return Failure.FINAL
         return Failure.PASSING if type(error) is TimeoutError else self.account.judge(error)
 
-    def _make_account(self, account_class: str) -> Account:
+    def _load(self, account_class: str, given: Mapping[str, str]) -> tuple[Account, Mapping[str, str]]:
         try:
             make: type[Account] = pkgutil.resolve_name(account_class)
         except ImportError as error:
@@ -89,12 +88,12 @@ class Caller:
                 f"The {self.vendor} provider needs its SDK ({error}). Run: pip install 'sandyard[{self.vendor}]'"
             ) from None
         exiting.go_first()
-        keys = self._keys if any(self._keys.values()) else {**self._keys, **make.saved_keys()}
+        keys = given if any(given.values()) else {**given, **make.saved_keys()}
         if missing := [variable for variable, value in keys.items() if not value]:
             raise ProviderUnavailableError(
                 f"The {self.vendor} provider has no key. Set {' and '.join(missing)}, in the environment or in .env"
             )
-        return make(keys)
+        return make(keys), keys
 
     def _translated(self, goal: str, error: Exception) -> FinalError:
         said = "no answer in time" if type(error) is TimeoutError else str(error) or type(error).__name__

@@ -12,7 +12,7 @@ from typing import Any
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import ProviderError
 from sandyard.sandboxes.providers.base import Instance
-from sandyard.sandboxes.providers.cloud import courier, ledger
+from sandyard.sandboxes.providers.cloud import courier, wire
 from sandyard.sandboxes.providers.cloud.calls import Caller, GoneError
 from sandyard.sandboxes.providers.cloud.vendor import Failure, Machine, Pipe
 
@@ -29,7 +29,7 @@ class CloudInstance(Instance):
     def __init__(self, caller: Caller, machine: Machine, lease: float) -> None:
         self._caller, self._machine, self._lease = caller, machine, lease
         self._heartbeat = min(_HEARTBEAT_SECONDS, lease / 4)
-        self._ledger = ledger.Ledger()
+        self._wire = wire.Wire()
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._changed = asyncio.Event()
         self._pipe: Pipe | None = None
@@ -45,9 +45,9 @@ class CloudInstance(Instance):
         self._tasks = [portal.in_background(self._ending_with(job)) for job in jobs]
 
     async def send(self, data: bytes) -> None:
-        self._ledger.put(data)
+        self._wire.put(data)
         self._notify()
-        while not (self._ledger.has_room or self._has_ended):
+        while not (self._wire.has_room or self._has_ended):
             await self._changed.wait()
         if self._has_ended:
             raise BrokenPipeError
@@ -60,14 +60,14 @@ class CloudInstance(Instance):
         return data
 
     async def disconnect(self) -> None:
-        if self._ledger.last_words == courier.NO_GUEST.encode():
+        if self._wire.last_words == courier.NO_GUEST.encode():
             await self.destroy()  # A machine without its guest is of no use, and would pass for a living sandbox.
             return
         await self._stop()
         if pipe := self._pipe:
-            self._ledger.finish()
+            self._wire.finish()
             with suppress(ProviderError):  # Then the courier ends when its lease does.
-                for line in iter(self._ledger.next_line, None):
+                for line in iter(self._wire.next_line, None):
                     await self._caller.call("disconnect", functools.partial(pipe.write, line), deadline=BRIEF_SECONDS)
         await self._release()
 
@@ -111,11 +111,11 @@ class CloudInstance(Instance):
         follow = functools.partial(self._follow, pipe)
         while await self._caller.persist("reach the sandbox", follow):
             await asyncio.sleep(_PAUSE_AFTER_CUT)
-        self.note_stderr(self._ledger.last_words or b"")
+        self.note_stderr(self._wire.last_words or b"")
 
     async def _follow(self, pipe: Pipe) -> bool:
         """Read until the end, and return false, or until a cut. Only a cut before any line counts as a failure."""
-        heard_before = self._ledger.lines_heard
+        heard_before = self._wire.lines_heard
         longest_silence = 2 * self._heartbeat
         pings = asyncio.create_task(self._ping_until_heard(heard_before))
         try:
@@ -123,11 +123,11 @@ class CloudInstance(Instance):
                 async for text in texts:
                     silence.reschedule(None)
                     await self._take(text)
-                    if self._ledger.last_words is not None:
+                    if self._wire.last_words is not None:
                         break
                     silence.reschedule(portal.loop().time() + longest_silence)
         except Exception as error:
-            if self._ledger.lines_heard > heard_before and self._caller.judge(error) is Failure.PASSING:
+            if self._wire.lines_heard > heard_before and self._caller.judge(error) is Failure.PASSING:
                 return True
             raise
         finally:
@@ -139,13 +139,13 @@ class CloudInstance(Instance):
         wait = _QUICK_PING_SECONDS
         if heard_before:
             self._ping()
-        while await asyncio.sleep(wait, True) and self._ledger.lines_heard == heard_before:
+        while await asyncio.sleep(wait, True) and self._wire.lines_heard == heard_before:
             self._ping()
             wait *= 1.5
 
     async def _take(self, text: bytes) -> None:
         self._unanswered_since = math.inf
-        if data := self._ledger.feed(text):
+        if data := self._wire.feed(text):
             self._inbox.put_nowait(data)
         self._notify()
         while self._inbox.qsize() > _UNREAD_CHUNKS:
@@ -153,7 +153,7 @@ class CloudInstance(Instance):
 
     async def _write(self, pipe: Pipe) -> None:
         while True:
-            while not (line := self._ledger.next_line()):
+            while not (line := self._wire.next_line()):
                 await self._changed.wait()
             self._unanswered_since = min(self._unanswered_since, time.monotonic())
             await self._caller.call("reach the sandbox", functools.partial(pipe.write, line), attempts=None)
@@ -170,7 +170,7 @@ class CloudInstance(Instance):
                 await self._caller.call("renew the lease", lambda: self._machine.renew(math.ceil(self._lease)))
 
     def _ping(self) -> None:
-        self._ledger.ping()
+        self._wire.ping()
         self._notify()
 
     def _notify(self) -> None:
@@ -186,5 +186,5 @@ async def destroy_machine(caller: Caller, id: str, deadline: float | None = None
 @functools.cache
 def _courier_program() -> str:
     """Each module is compiled by itself, as its `from __future__` line demands."""
-    sources = [inspect.getsource(module) for module in (ledger, courier)]
-    return f"for source in {sources!r}: exec(source)\nmain(Ledger(), *sys.argv[1:])"
+    sources = [inspect.getsource(module) for module in (wire, courier)]
+    return f"for source in {sources!r}: exec(source)\nmain(Wire(), *sys.argv[1:])"

@@ -105,6 +105,9 @@ class Account(ABC):
     @abstractmethod
     def judge(self, error: Exception) -> Failure: ...
 
+    async def close(self) -> None:  # noqa: B027
+        """Let go of the client's connections. The shared account keeps them for as long as the process lives."""
+
     @classmethod
     def saved_keys(cls) -> Mapping[str, str]:
         """Keys that the vendor's own tools have stored, by variable. They serve when none is given."""

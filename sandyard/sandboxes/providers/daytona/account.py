@@ -9,10 +9,10 @@ from daytona import AsyncDaytona, DaytonaConfig
 from daytona import v2 as sdk
 
 from sandyard.sandboxes.config import Limits
+from sandyard.sandboxes.providers.base import DEFAULT_IMAGE
 from sandyard.sandboxes.providers.cloud.vendor import Account, Failure, Machine, Order, Pipe
 from sandyard.sandboxes.providers.daytona import DaytonaProvider
 
-_DEFAULT_IMAGE = "python:3.12-slim"
 _IMAGE_ID_PREFIX = "img_"
 _SMALLEST_DISK_MIB = 10 << 10
 _VCPUS_PER_CORE = 2
@@ -56,7 +56,7 @@ class DaytonaAccount(Account):
         config = order.config
         region = DaytonaProvider(config).options.region
         sandbox = await self._client.create(
-            await self._image_id(config.image or _DEFAULT_IMAGE, region),
+            await self._image_id(config.image or DEFAULT_IMAGE, region),
             idempotency_key=order.token,
             labels=order.labels,
             region=region,

@@ -9,9 +9,9 @@ from typing import Any
 from docker.errors import NotFound
 
 from sandyard.sandboxes.errors import ImageMissingError, ProviderError
+from sandyard.sandboxes.providers.base import DEFAULT_IMAGE as DEFAULT_IMAGE
 from sandyard.sandboxes.providers.docker.engine import Engine
 
-DEFAULT_IMAGE = "python:3.12-slim"
 
 _POLL_SECONDS = 0.1
 _pulling = threading.Lock()  # Sandboxes that start together pull once, under one progress bar.

@@ -15,10 +15,10 @@ from connectrpc.errors import ConnectError
 from e2b.sandbox_async.commands.command import Commands
 
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.providers.base import DEFAULT_IMAGE
 from sandyard.sandboxes.providers.cloud.vendor import Account, Failure, Machine, Order, Pipe
 from sandyard.sandboxes.providers.e2b import SMALLEST_MEMORY, E2BProvider
 
-_DEFAULT_IMAGE = "python:3.12-slim"
 _UNREAD_CHUNKS = 16
 _BUILD_POLL_SECONDS = 0.5
 
@@ -32,12 +32,10 @@ class E2BAccount(Account):
 
     async def create(self, order: Order) -> Machine:
         config, limits = order.config, order.config.limits
-        cpus, mebibytes = (
-            int(limits.cpus),
-            max(limits.memory, SMALLEST_MEMORY) // (2 << 20) * 2,
-        )  # E2B takes only an even number
+        cpus = int(limits.cpus)
+        mebibytes = max(limits.memory, SMALLEST_MEMORY) // (2 << 20) * 2  # E2B takes only an even number.
         chosen = E2BProvider(config).options.template
-        template = chosen or await self._template_of(config.image or _DEFAULT_IMAGE, cpus, mebibytes)
+        template = chosen or await self._template_of(config.image or DEFAULT_IMAGE, cpus, mebibytes)
         try:
             sandbox = await e2b.AsyncSandbox.create(
                 template,

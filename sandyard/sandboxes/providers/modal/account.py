@@ -14,10 +14,10 @@ from modal.stream_type import StreamType
 
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.providers.base import DEFAULT_IMAGE
 from sandyard.sandboxes.providers.cloud.vendor import Account, Failure, Machine, Order, Pipe
 
 _APP = "sandyard"
-_DEFAULT_IMAGE = "python:3.12-slim"
 _MIN_SECONDS, _MAX_SECONDS = 10, 86400
 _MIN_MEMORY_MIB = 128
 _MIN_CORES = 0.125
@@ -163,9 +163,9 @@ class ModalAccount(Account):
 
 
 def _image(config: Config) -> modal.Image:
-    name = config.image or _DEFAULT_IMAGE
+    name = config.image or DEFAULT_IMAGE
     if name.split() != [name]:  # The SDK writes it into a Dockerfile.
-        raise ConfigError(f'image: {name!r} is not the name of an image. Give one such as "{_DEFAULT_IMAGE}"')
+        raise ConfigError(f'image: {name!r} is not the name of an image. Give one such as "{DEFAULT_IMAGE}"')
     return modal.Image.from_registry(name, setup_dockerfile_commands=["ENTRYPOINT []"])
 
 

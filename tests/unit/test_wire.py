@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandyard.sandboxes.providers.cloud.ledger import WINDOW, Ledger
+from sandyard.sandboxes.providers.cloud.wire import WINDOW, Wire
 
 MISHAPS = {
     "none": lambda line: line,
@@ -18,7 +18,7 @@ MISHAPS = {
 
 class Pair:
     def __init__(self):
-        self.ends = Ledger(), Ledger()
+        self.ends = Wire(), Wire()
         self.arrived = [b"", b""]
         self.lines = [0, 0]
 
@@ -79,7 +79,7 @@ def test_a_sender_waits_for_confirmation_and_then_has_room_again():
 
 
 def test_an_endless_line_is_not_kept():
-    ledger = Ledger()
+    wire = Wire()
     for _ in range(100):
-        assert ledger.feed(bytes(100_000)) == b""
-    assert len(ledger._partial_line) < 1 << 20
+        assert wire.feed(bytes(100_000)) == b""
+    assert len(wire._partial_line) < 1 << 20
