@@ -1,15 +1,16 @@
 """The backend for agents: mounts from the host, everything else from a sandbox."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from deepagents.backends import CompositeBackend
-from deepagents.backends.protocol import BackendProtocol, GlobResult, GrepResult
+from deepagents.backends.protocol import BackendProtocol, GlobResult, GrepResult, SandboxBackendProtocol
 
 from sandyard.backends.host import MountBackend
 from sandyard.backends.sandbox import SandboxBackend
 from sandyard.backends.scopes import Scope, SharedScope, ThreadScope, open_mounts
 from sandyard.backends.services import FileService, RoutedFiles, innermost, normalise
+from sandyard.backends.third_party import ThirdPartyBackend, ThirdPartyScope, applicable_config
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.config import Config, resolve_config
@@ -22,6 +23,7 @@ def create_backend(
     *,
     routes: Mapping[str, BackendProtocol] | None = None,
     scope: Literal["shared", "thread"] = "shared",
+    sandbox: SandboxBackendProtocol | None = None,
     **fields: Any,
 ) -> "SandyardBackend":
     """Return a `CompositeBackend` over a sandbox, to be closed or used in a `with` block.
@@ -31,18 +33,34 @@ def create_backend(
 
     A shared sandbox starts now and ends with the backend. With `scope="thread"`, each LangGraph thread gets its own at
     first use, which later processes find again until its `ttl` ends.
+
+    `sandbox` is someone else's deepagents sandbox to use instead, with the mounts kept in step by sync. Settings that
+    cannot be applied to it raise `ConfigError`, and closing the backend leaves it running.
     """
     if scope not in ("shared", "thread"):
         raise ConfigError(f'scope: must be "shared" or "thread", not {scope!r}')
-    config = resolve_config(config, fields)
     others = {normalise(prefix): backend for prefix, backend in (routes or {}).items()}
-    for point in (config.workdir, *config.mounts):
-        if prefix := innermost(others, point):
-            raise ConfigError(f"routes: {prefix} would hide {point} from the file tools. Give it another prefix")
+    if sandbox is not None:
+        if scope == "thread":
+            raise ConfigError('scope: "thread" needs a sandbox for each thread, and sandbox= gives one. Leave one out')
+        return _around(ThirdPartyScope(sandbox, applicable_config(config, fields)), others)
+    config = resolve_config(config, fields)
+    _refuse_hiding(others, config)
     if scope == "thread":
-        return SandyardBackend(ThreadScope(config), others)
+        return SandyardBackend(_MountAwareBackend(ThreadScope(config), list(others)), others)
     on_host = open_mounts(config)
-    return SandyardBackend(SharedScope(Sandbox.start(config), on_host), others)
+    return SandyardBackend(_MountAwareBackend(SharedScope(Sandbox.start(config), on_host), list(others)), others)
+
+
+def _around(scope: ThirdPartyScope, others: Mapping[str, BackendProtocol]) -> "SandyardBackend":
+    portal.run(scope.open(lambda config: _refuse_hiding(others, config)), undo=lambda _: scope.aclose())
+    return SandyardBackend(ThirdPartyBackend(scope, list(others)), others)
+
+
+def _refuse_hiding(prefixes: Collection[str], config: Config) -> None:
+    for point in (config.workdir, *config.mounts):
+        if prefix := innermost(prefixes, point):
+            raise ConfigError(f"routes: {prefix} would hide {point} from the file tools. Give it another prefix")
 
 
 class _MountAwareBackend(SandboxBackend):
@@ -61,10 +79,10 @@ class SandyardBackend(CompositeBackend, Closing):
     backends. Calls for a mount go to `default` instead, which serves them from the host.
     """
 
-    default: _MountAwareBackend
+    default: SandboxBackend
 
-    def __init__(self, scope: Scope, others: Mapping[str, BackendProtocol]) -> None:
-        default = _MountAwareBackend(scope, hidden=list(others))
+    def __init__(self, default: SandboxBackend, others: Mapping[str, BackendProtocol]) -> None:
+        scope = default._scope
         routes = {f"{prefix}/": backend for prefix, backend in others.items()}
         super().__init__(default, routes)
         self._searcher = CompositeBackend(default, routes)  # A search visits all of `routes`, so mounts would repeat.

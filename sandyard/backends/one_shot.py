@@ -1,0 +1,57 @@
+"""The program that carries out one of the guest's file operations in someone else's sandbox, and exits.
+
+It runs there, so it keeps to the standard library of Python 3.8. Its arguments are the name of a call and the names
+of earlier calls, whose files it removes. `NAME.in` holds a line of JSON and then the input. `NAME.out` gets the
+output, a line break, and the outcome as JSON.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import sys
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+from sandyard.sandboxes.guest.files import Files
+from sandyard.sandboxes.guest.frames import MAX_CHUNK, to_json
+from sandyard.sandboxes.guest.tree import Tree
+
+
+class _Stream:
+    def __init__(self, source: BinaryIO, sink: BinaryIO) -> None:
+        self._source, self._sink = source, sink
+
+    def read(self) -> bytes:
+        return self._source.read(MAX_CHUNK)
+
+    def write(self, data: bytes) -> None:
+        self._sink.write(data)
+
+    def check(self) -> None:
+        """Nobody can call it off."""
+
+
+def main(name: str, *finished: str) -> None:
+    for path in (f"{earlier}.{suffix}" for earlier in finished for suffix in ("in", "out")):
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+    # Only one process can create the reply, so an operation runs once however often its command is sent.
+    with open(f"{name}.in", "rb") as source, open(f"{name}.out", "xb") as sink:
+        outcome: dict[str, object]
+        try:
+            outcome = {"result": _serve(_Stream(source, sink), **json.loads(source.readline()))}
+        except OSError as error:
+            outcome = {"errno": error.errno or errno.EIO, "message": error.strerror or ascii(error)[:500]}
+        sink.write(b"\n" + to_json({**outcome, "size": sink.tell()}))
+
+
+def _serve(stream: _Stream, operation: str, arguments: dict[str, Any], mounts: list[str]) -> object:
+    if operation == "workdir":
+        return os.getcwd()
+    return getattr(Files(Tree("/", mounts=mounts)), operation)(stream, **arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
