@@ -130,9 +130,8 @@ class Session:
         except BaseException:
             portal.in_background(self._salvage())
             raise
-        if not self._last_sync:  # Otherwise closing does it.
-            with self.working_on(None):
-                await self._mirror.pull()
+        with self.working_on(None):
+            await self._mirror.pull()
 
     def take_sync_notices(self) -> list[str]:
         return self._mirror.take_notices() if self._mirror else []

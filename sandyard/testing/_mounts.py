@@ -79,14 +79,19 @@ class MountCases(Cases):
         assert os.listdir(on_host) == []
         _assert_untouched(canary)
 
+    @pytest.mark.filterwarnings("ignore::sandyard.SandyardWarning")  # of conflicts, where the mount is synced
     def test_f4_swapping_a_link_gains_nothing(self, backend: Backend, mounted: str, canary: Path) -> None:
         swap = f"rm -rf door; mkdir door; echo decoy > door/canary.txt; rm -rf door; ln -s {canary.parent} door"
         loop = f"until [ -e stop ]; do {swap}; done 2> /dev/null; true"
         swapping = in_background(lambda: backend.sandbox.run(loop, cwd=mounted, timeout=2 * PATIENCE))
         rounds = decoys = 0
+        is_bound = _is_bound(backend)
         deadline = time.monotonic() + PATIENCE
         try:
-            while (rounds < 200 or not decoys) and time.monotonic() < deadline:
+            while (rounds < (200 if is_bound else 10) or not 0 < decoys < rounds) and time.monotonic() < deadline:
+                if not is_bound:  # The host's folder changes only when a command ends, and is swapped by that sync.
+                    state = "ln -s {} door" if rounds % 2 else "mkdir door; echo decoy > door/canary.txt"
+                    backend.sandbox.run(f"rm -rf door; {state.format(canary.parent)}", cwd=mounted)
                 answers = _try_every_tool(backend, f"{mounted}/door/canary.txt")
                 assert SECRET not in answers
                 rounds += 1
@@ -134,8 +139,14 @@ class MountCases(Cases):
     def test_f9_shell_cannot_change_a_read_only_mount(self, backend: Backend, host_mounts: Path) -> None:
         box = backend.sandbox
         assert output_of(box, "cat /inputs/given.txt") == "given"
-        for change in ("touch new.txt", "echo text > given.txt", "chmod 777 given.txt", "rm -f given.txt"):
+        for change in ("touch new.txt", "echo text > given.txt", "rm -f given.txt"):
             assert box.run(change, cwd="/inputs").exit_code != 0
+        # A copy belongs to the sandbox's user, who can change its modes. The next sync undoes what follows.
+        forced = box.run("chmod 777 given.txt && echo text > given.txt", cwd="/inputs")
+        if _is_bound(backend):
+            assert forced.exit_code != 0
+            assert box.run("chmod 777 given.txt", cwd="/inputs").exit_code != 0
+        assert output_of(box, "cat /inputs/given.txt") == "given"
         with pytest.raises(OSError, match=r"Read-only|Permission"):
             box.write_text("/inputs/new.txt", "text")
         _assert_inputs_unchanged(host_mounts)
@@ -158,6 +169,10 @@ class MountCases(Cases):
         )
         set_id = {path.name: path.stat().st_mode & (stat.S_ISUID | stat.S_ISGID) for path in on_host.iterdir()}
         assert set_id == {"uploaded": 0, "user": 0, "group": 0, "moved": 0}
+
+
+def _is_bound(backend: Backend) -> bool:
+    return backend.sandbox._session.instance.binds_mounts
 
 
 def _try_every_tool(backend: Backend, path: str) -> str:

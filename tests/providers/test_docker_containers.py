@@ -22,17 +22,16 @@ Sandbox.start(config)
 START_BEHIND_A_PRIVATE_MOUNT = """
 import ctypes, subprocess
 from pathlib import Path
-from sandyard import Mount, ProviderError
+from sandyard import Mount
 source = Path({source!r})
 assert ctypes.CDLL(None).unshare(0x20000) == 0
 subprocess.run(["mount", "--make-rprivate", "/"], check=True)
 subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", source.parent], check=True)
 source.mkdir()
 (source / "input.txt").write_text("the caller's own")
-try:
-    Sandbox.start(config, mounts={{"/data": Mount(source, {read_only})}})
-except ProviderError as error:
-    open({report!r}, "w").write(str(error))
+with Sandbox.start(config, mounts={{"/data": Mount(source, {read_only})}}) as box:
+    seen = box.run("cat /data/input.txt; touch /data/output.txt").stdout
+print(seen, *sorted(os.listdir(source)), sep=", ", file=open({report!r}, "w"), flush=True)
 print(flush=True)
 """
 
@@ -96,12 +95,11 @@ def test_container_that_never_started_is_swept_once_its_owner_is_dead(on_docker:
         ("a_file_of_the_same_name", True),
     ],
 )
-def test_f11_folder_that_the_daemon_cannot_see_fails_the_start(
+def test_f11_folder_that_the_daemon_cannot_see_is_synced(
     on_docker: Config, tmp_path: Path, daemon_sees: str, read_only: bool
 ) -> None:
     source, report = tmp_path / "covered" / "data", tmp_path / "report"
     source.parent.mkdir()
-    report.write_text("it started")
     if daemon_sees != "nothing":
         source.mkdir(mode=0o755)
     if daemon_sees == "a_file_of_the_same_name":
@@ -109,6 +107,6 @@ def test_f11_folder_that_the_daemon_cannot_see_fails_the_start(
     before = sorted(source.parent.rglob("*"))
     program = START_BEHIND_A_PRIVATE_MOUNT.format(source=str(source), read_only=read_only, report=str(report))
     with owner_process(on_docker, program) as owner:
-        assert f"cannot see {source}, so it cannot be mounted at /data" in report.read_text()
+        assert report.read_text() == f"the caller's own, input.txt{'' if read_only else ', output.txt'}\n"
         assert sandboxes_of(load_provider("docker", on_docker), owner.pid) == set()
     assert sorted(source.parent.rglob("*")) == before

@@ -7,7 +7,7 @@ import os
 import stat
 import tarfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from . import archive
 from .frames import MAX_CHUNK
@@ -26,7 +26,7 @@ from .sync_entries import (
     new_digest,
     size_of,
 )
-from .tree import MAX_DEPTH, Place, failure
+from .tree import MAX_DEPTH, Place, failure, split
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -78,19 +78,18 @@ class Folder:
         with self._tree.locate(self._top, follow=False) as top:
             self._walk(top, "", entries, files, check)
         room, stamps = self._max_size, set()
-        for path, info in sorted(files.items(), key=lambda item: item[1].st_size):
-            room -= info.st_size
-            stamp = _stamp(info)
-            stamps.add(stamp)
+        for path in sorted(files, key=lambda path: files[path].st_size):
+            room -= files[path].st_size
             if room < 0:
                 entries[path] = TOO_LARGE
-            elif stamp in self._digests:
-                entries[path] = _file_entry(info, self._digests[stamp])
-            else:
-                check()
+                del files[path]
+        with closing(_Cursor(self._tree, self._top)) as cursor:
+            for path, info in files.items():
+                stamp = _stamp(info)
+                stamps.add(stamp)
                 try:
-                    with self._place(path) as place:
-                        entries[path] = self._read_entry(place, check)
+                    digest = self._digests.get(stamp)
+                    entries[path] = _file_entry(info, digest) if digest else self._read_entry(cursor.at(path), check)
                 except (FileNotFoundError, NotADirectoryError):
                     del entries[path]
                 except OSError:
@@ -101,20 +100,21 @@ class Folder:
 
     def pack(self, wanted: Iterable[Sequence[str]]) -> Iterator[bytes]:
         """Yield a tar member for each path and entry. A file that has changed since is cut or padded to fit."""
-        for path, entry in wanted:
-            member, left = tarfile.TarInfo("content"), size_of(entry)
-            member.size = left
-            with ExitStack() as opened:
-                file = None
-                with suppress(OSError), self._place(path) as place:
-                    file = opened.enter_context(place.open())
-                    member.mtime = int(os.fstat(file.fileno()).st_mtime)
-                yield member.tobuf(tarfile.GNU_FORMAT)
-                while left:
-                    size = min(left, MAX_CHUNK)
-                    yield (file.read(size) if file else b"").ljust(size, b"\0")
-                    left -= size
-            yield bytes(-member.size % tarfile.BLOCKSIZE)
+        with closing(_Cursor(self._tree, self._top)) as cursor:
+            for path, entry in wanted:
+                member, left = tarfile.TarInfo("content"), size_of(entry)
+                member.size = left
+                with ExitStack() as opened:
+                    file = None
+                    with suppress(OSError):
+                        file = opened.enter_context(cursor.at(path).open())
+                        member.mtime = int(os.fstat(file.fileno()).st_mtime)
+                    yield member.tobuf(tarfile.GNU_FORMAT)
+                    while left:
+                        size = min(left, MAX_CHUNK)
+                        yield (file.read(size) if file else b"").ljust(size, b"\0")
+                        left -= size
+                yield bytes(-member.size % tarfile.BLOCKSIZE)
 
     def apply(
         self, changes: Iterable[Sequence[str]], contents: archive.Reader, check: Callable[[], None]
@@ -126,32 +126,32 @@ class Folder:
         """
         members = contents.members()
         undelivered = set()
-        for path, old, new in changes:
-            check()
-            content: Iterator[bytes] = iter(())
-            modified = 0.0
-            if needs_content(old, new):
-                member = next(members, None)
-                if member is None or member.size != size_of(new):
-                    raise failure(errno.EIO, "The archive does not hold the files that were announced")
-                content, modified = contents.content(member.size), min(max(member.mtime, 0), 1 << 33)
-            try:
-                if not new and content_of(old) in undelivered:
-                    raise _Outdated
-                with self._place(path) as place:
-                    self._change(place, old, new, content, modified, check)
-                outcome = DONE
-            except _Outdated:
-                outcome = OUTDATED
-            except (FileNotFoundError, NotADirectoryError):
-                outcome = OUTDATED if new else DONE
-            except OSError as error:
-                outcome = NOT_EMPTY if error.errno == errno.ENOTEMPTY else error.errno or errno.EIO
-            if outcome != DONE and size_of(new):
-                undelivered.add(content_of(new))
-            for _ in content:
-                pass
-            yield outcome
+        with closing(_Cursor(self._tree, self._top)) as cursor:
+            for path, old, new in changes:
+                check()
+                content: Iterator[bytes] = iter(())
+                modified = 0.0
+                if needs_content(old, new):
+                    member = next(members, None)
+                    if member is None or member.size != size_of(new):
+                        raise failure(errno.EIO, "The archive does not hold the files that were announced")
+                    content, modified = contents.content(member.size), min(max(member.mtime, 0), 1 << 33)
+                try:
+                    if not new and content_of(old) in undelivered:
+                        raise _Outdated
+                    self._change(cursor.at(path), old, new, content, modified, check)
+                    outcome = DONE
+                except _Outdated:
+                    outcome = OUTDATED
+                except (FileNotFoundError, NotADirectoryError):
+                    outcome = OUTDATED if new else DONE
+                except OSError as error:
+                    outcome = NOT_EMPTY if error.errno == errno.ENOTEMPTY else error.errno or errno.EIO
+                if outcome != DONE and size_of(new):
+                    undelivered.add(content_of(new))
+                for _ in content:
+                    pass
+                yield outcome
 
     def _walk(
         self,
@@ -246,13 +246,32 @@ class Folder:
             elif new:
                 place.link(new[4:])
 
-    @contextmanager
-    def _place(self, path: str) -> Iterator[Place]:
-        with self._tree.locate(self._top, follow=False) as place, ExitStack() as opened:
-            for name in path.split("/"):
-                place = Place(place.enter(), name)
-                opened.callback(os.close, place.folder)
-            yield place
+
+class _Cursor:
+    """Finds paths beneath `top` without following a link. The last folder stays open, for the next path in it."""
+
+    def __init__(self, tree: Tree, top: str) -> None:
+        self._tree, self._top = tree, top
+        self._parent: str | None = None
+        self._fd = -1
+
+    def at(self, path: str) -> Place:
+        """The place is good until the next call."""
+        parent, _, name = path.rpartition("/")
+        if parent != self._parent:
+            self.close()
+            with self._tree.locate(self._top, follow=False) as top:
+                self._fd = top.enter()
+            for step in split(parent):
+                outer, self._fd = self._fd, Place(self._fd, step).enter()
+                os.close(outer)
+            self._parent = parent
+        return Place(self._fd, name)
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._parent, self._fd = None, -1
 
 
 def _stamp(info: os.stat_result) -> str:

@@ -7,6 +7,7 @@ version another name on the host; the next way in then brings both.
 import itertools
 import os
 import posixpath
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -51,11 +52,18 @@ def in_order(changes: Iterable[Change]) -> list[Change]:
         if change.old and change.new and is_folder(change.old) != is_folder(change.new)
     }
     writes = [change for change in changes if change.new]
+    # Where the file system ignores letter case, as on macOS, `mv a A` would write a file and then remove it.
+    if removed := {_folded(change.path) for change in changes if not change.new}:
+        swaps |= {change.path for change in writes if _folded(change.path) in removed}
     return [
         *(change for change in writes if swaps.isdisjoint(lineage(change.path))),
         *(change for change in reversed(changes) if not change.new),
         *(change for change in writes if not swaps.isdisjoint(lineage(change.path))),
     ]
+
+
+def _folded(path: str) -> str:
+    return unicodedata.normalize("NFD", path).casefold()
 
 
 class Merge:
@@ -95,9 +103,9 @@ class Merge:
         ours, base = self._entry(path), self._base.get(path, "") if path == origin else ""
         if not ours:
             merged = new
-        elif content_of(ours) in (content_of(base), content_of(new)):
+        elif ours[0] == new[0] and content_of(ours) in (content_of(base), content_of(new)):
             merged = _with_merged_mode(new, base, ours, new)
-        elif content_of(new) == content_of(base) and ours[0] == new[0]:
+        elif ours[0] == new[0] and content_of(new) == content_of(base):
             merged = _with_merged_mode(ours, base, ours, new)
         else:
             path = self.conflicts[origin] = self._spare_name(path, new)
@@ -115,7 +123,8 @@ class Merge:
             stem = stem[:-1]
         tags = (new_digest(os.fsencode(f"{count}{name}/{entry}")).hexdigest()[:8] for count in itertools.count())
         spares = (posixpath.join(folder, f"{stem}.conflict-{tag}{suffix}") for tag in tags)
-        return next(spare for spare in spares if self._entry(spare) in ("", entry) and spare not in self._theirs)
+        unknown = (spare for spare in spares if spare not in self._theirs and spare not in self._base)
+        return next(spare for spare in unknown if self._entry(spare) in ("", entry))
 
     def _entry(self, path: str) -> str:
         return self._planned[path].new if path in self._planned else self._host.get(path, "")

@@ -57,12 +57,14 @@ class Mirror:
         try:
             async with self._turn("out") as parties:
                 for _ in range(_ROUNDS):
-                    if await outward.pull(parties):
-                        return
+                    if not (restless := await outward.pull(parties)):
+                        break
+                for path in restless:
+                    parties.notices.add(f"{outward.NOT_COPIED} (still changing; the next sync tries again)", path)
         except OSError as error:
             for point in self._mounts:
-                self._parties.notices.add(f"Not copied from the sandbox to the host ({_reason(error)})", point)
-            self._parties.notices.tell("failed")
+                self._parties.notices.add(f"{outward.NOT_COPIED} ({_reason(error)})", point)
+            self._parties.notices.tell("out")
 
     def take_notices(self) -> list[str]:
         """What has been warned of since the last time: conflicts, and files that were left out."""

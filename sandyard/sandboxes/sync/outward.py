@@ -24,7 +24,7 @@ from sandyard.sandboxes.sync.steps import Check, Parties, off_loop, updated, wan
 from sandyard.sandboxes.units import format_size
 
 _CONFLICT = "Changed both on the host and in the sandbox. The host's version keeps the name; the sandbox's is saved"
-_NOT_COPIED = "Not copied from the sandbox to the host"
+NOT_COPIED = "Not copied from the sandbox to the host"
 
 
 @dataclass
@@ -37,12 +37,12 @@ class _Plan:
     left_out: set[str] = field(default_factory=set)
 
 
-async def pull(parties: Parties) -> bool:
-    """Return whether that settled it. If not, a file changed while it was being copied."""
+async def pull(parties: Parties) -> list[str]:
+    """Return the paths that changed while they were being copied, and so were not."""
     baselines = parties.ledger.baselines
     sides = [side for side in parties.sides if baselines[side.point].entries is not None or baselines[side.point].sent]
     if not sides:
-        return True
+        return []
     listing = io.BytesIO()
     reports = await parties.remote.file_call(
         "sync_list",
@@ -58,7 +58,7 @@ async def pull(parties: Parties) -> bool:
     listing.seek(0)
     plans = await off_loop(lambda check: _plan(parties, dict(zip(sides, reports, strict=True)), listing, check))
     if not plans:
-        return True
+        return []
     with tempfile.TemporaryFile(dir=state.folder("sync")) as spool:
         await _fetch(parties, plans, spool)
         return await off_loop(lambda check: _apply(parties, plans, spool, check))
@@ -79,7 +79,7 @@ def _plan(parties: Parties, reports: dict[Side, Report], listing: IO[bytes], che
         elif report["error"]:
             is_crowded = report["error"] == errno.E2BIG
             why = f"over the limit of {MAX_PATHS} files and folders" if is_crowded else os.strerror(report["error"])
-            parties.notices.add(f"{_NOT_COPIED} ({why})", side.point)
+            parties.notices.add(f"{NOT_COPIED} ({why})", side.point)
         elif report["groups"] or baseline.sent:
             now = read_entries(report, listing, baseline.entries or {}, side.exclusions)
             plans.append(_plan_mount(parties, side, baseline, now, check))
@@ -91,11 +91,11 @@ def _plan_mount(parties: Parties, side: Side, baseline: Baseline, now: Entries, 
     arrived = {path: entry for path, entry in theirs.items() if baseline.sent.get(path) == entry}
     if side.mount.read_only:  # The baseline learns of the changes, so that the way in undoes them.
         return _Plan(side, theirs)
-    too_large = f"{_NOT_COPIED} (over the mount's max_size of {format_size(side.mount.max_size)})"
+    too_large = f"{NOT_COPIED} (over the mount's max_size of {format_size(side.mount.max_size)})"
     for path, entry in now.items():
         if entry in (TOO_LARGE, UNREADABLE):
             parties.notices.add(
-                too_large if entry == TOO_LARGE else f"{_NOT_COPIED} (unreadable)", f"{side.point}/{path}"
+                too_large if entry == TOO_LARGE else f"{NOT_COPIED} (unreadable)", f"{side.point}/{path}"
             )
     if len(theirs) == len(arrived):
         return _Plan(side, theirs)
@@ -103,7 +103,7 @@ def _plan_mount(parties: Parties, side: Side, baseline: Baseline, now: Entries, 
     own = {path: entry for path, entry in theirs.items() if path not in arrived}
     merge = Merge(updated(baseline.entries or {}, arrived), own, host)
     if len(host) + sum(bool(change.new) - bool(change.old) for change in merge.changes) > MAX_PATHS:
-        parties.notices.add(f"{_NOT_COPIED} (over the limit of {MAX_PATHS} files and folders)", side.point)
+        parties.notices.add(f"{NOT_COPIED} (over the limit of {MAX_PATHS} files and folders)", side.point)
         return _Plan(side, arrived)
     left_out = _beyond(side.mount.max_size - sum(map(size_of, host.values())), merge.changes)
     for change in left_out:
@@ -141,8 +141,8 @@ async def _fetch(parties: Parties, plans: list[_Plan], spool: IO[bytes]) -> None
     spool.seek(0)
 
 
-def _apply(parties: Parties, plans: list[_Plan], spool: IO[bytes], check: Check) -> bool:
-    contents, is_settled = archive.Reader(iter(partial(spool.read, MAX_CHUNK), b"")), True
+def _apply(parties: Parties, plans: list[_Plan], spool: IO[bytes], check: Check) -> list[str]:
+    contents, restless = archive.Reader(iter(partial(spool.read, MAX_CHUNK), b"")), []
     for plan in plans:
         point, undone = plan.side.point, plan.left_out | {change.origin for change in plan.changes}
         try:
@@ -151,12 +151,12 @@ def _apply(parties: Parties, plans: list[_Plan], spool: IO[bytes], check: Check)
                 if outcome == DONE:
                     undone.discard(change.origin)
                 elif outcome in (OUTDATED, NOT_EMPTY):
-                    is_settled = False
+                    restless.append(f"{point}/{change.origin}")
                 else:
-                    parties.notices.add(f"{_NOT_COPIED} ({os.strerror(outcome)})", f"{point}/{change.origin}")
+                    parties.notices.add(f"{NOT_COPIED} ({os.strerror(outcome)})", f"{point}/{change.origin}")
         finally:
             _record(parties, plan, undone)
-    return is_settled
+    return restless
 
 
 def _record(parties: Parties, plan: _Plan, undone: set[str]) -> None:

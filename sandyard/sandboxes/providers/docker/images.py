@@ -12,7 +12,6 @@ from sandyard.sandboxes.errors import ImageMissingError, ProviderError
 from sandyard.sandboxes.providers.base import DEFAULT_IMAGE as DEFAULT_IMAGE
 from sandyard.sandboxes.providers.docker.engine import Engine
 
-
 _POLL_SECONDS = 0.1
 _pulling = threading.Lock()  # Sandboxes that start together pull once, under one progress bar.
 
