@@ -3,6 +3,7 @@
 # Set on the command line, as in `make images BASE=python:3.12-slim`.
 BASE =
 PROVIDER =
+LIVE =
 export BASE
 
 VENV := .venv
@@ -13,10 +14,21 @@ INSTALLED := $(VENV)/.installed
 WORKERS := $(if $(filter gvisor,$(PROVIDER)),1,4)
 PYTEST := $(BIN)/pytest -q --numprocesses $(WORKERS) --dist worksteal $(if $(PROVIDER),--provider $(PROVIDER))
 
+# The vendors run against stand-ins on loopback, unless LIVE=1.
+VENDORS := e2b modal daytona
+EVERY_PROVIDER := $(if $(PROVIDER),,$(addprefix --provider ,local docker $(VENDORS)))
+ifneq ($(LIVE),)
+ifneq ($(LIVE):$(words $(filter $(VENDORS),$(PROVIDER))),1:1)
+$(error The real service costs money, so name it: LIVE=1 PROVIDER=e2b, modal or daytona)
+endif
+endif
+
 # These two run on a throw-away engine, which takes its images from Docker.
 OTHER_ENGINE := $(filter gvisor podman,$(PROVIDER))
-CONFORMANCE := $(if $(OTHER_ENGINE),scripts/with_engine.sh $(PROVIDER)) $(PYTEST) tests/conformance
-ENGINES := $(addprefix engine-,$(if $(OTHER_ENGINE),docker,$(or $(filter local docker,$(PROVIDER)),local docker)))
+CONFORMANCE := $(if $(OTHER_ENGINE),scripts/with_engine.sh $(PROVIDER)) $(PYTEST) tests/conformance \
+	$(EVERY_PROVIDER) $(if $(LIVE),--live)
+NEEDS := $(if $(OTHER_ENGINE),docker,$(if $(filter $(VENDORS),$(PROVIDER)),local,$(or $(PROVIDER),local docker)))
+ENGINES := $(if $(LIVE),,$(addprefix engine-,$(NEEDS)))
 
 # Root and a plain user take different paths through every provider, and only root can test both.
 ifeq ($(shell uname):$(shell id -u),Linux:0)
@@ -47,9 +59,9 @@ lint: $(INSTALLED) ## Check style, formatting, types and the direction of import
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-sandbox-test: $(INSTALLED) $(ENGINES) ## Run the provider tests alone; PROVIDER=name picks one (also gvisor, podman)
+sandbox-test: $(INSTALLED) $(ENGINES) ## Run the conformance suites on every provider; PROVIDER=name picks one
 	$(CONFORMANCE)
-	$(if $(OTHER_ENGINE),,$(AS_PLAIN_USER))
+	$(if $(filter-out local docker,$(PROVIDER)),,$(AS_PLAIN_USER))
 
 bench: $(INSTALLED) engine-local ## Time the backends beside plain `docker exec`
 	@images/build.sh --missing python

@@ -21,7 +21,8 @@ PROVIDERS: dict[str, dict[str, Any]] = {
     "gvisor": {"provider": "docker", "image": IMAGE, "providers": {"docker": {"runtime": "runsc"}}},
     # The caller points DOCKER_HOST at Podman's socket.
     "podman": {"provider": "docker", "image": IMAGE},
-    **{vendor: {"provider": vendor} for vendor in VENDORS},
+    # With the default lease, each case that kills an owner would wait for minutes.
+    **{vendor: {"provider": vendor, "providers": {vendor: {"lease": 10}}} for vendor in VENDORS},
 }
 ENGINES = ("local", "docker")
 

@@ -124,7 +124,6 @@ async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | Non
         "ttl": plan.expires and plan.expires - time.time(),
         "key": key,
         "user": "",
-        "links": {},
         "in_memory": [],
         **instance.guest_settings,
     }

@@ -138,10 +138,13 @@ async def _create(name: str, config: Config, snapshot: Snapshot | None, ended: R
         )
         try:
             await portal.in_thread(lambda: record.save(_path(name)))
+            await session.share_mounts()  # after the record, by which a sweep finds the ledger
             # Until this call it ends with its owner, so no sandbox lives on without a record.
             await session.tell("stay")
+            await session.instance.keep_until(record.expires)
         except BaseException:
             _path(name).unlink(missing_ok=True)
+            session.when_ended(lambda: ledger.forget(session.id))  # no sooner, as the last sync may write it
             raise
     session.is_shared = True
     return session

@@ -10,6 +10,7 @@ from sandyard.testing._probes import (
     LINGER,
     PATIENCE,
     REPORT_AND_LINGER,
+    assert_killed_or_refused,
     eventually,
     exists,
     is_running,
@@ -49,8 +50,7 @@ class HostileCases(Cases):
     def test_c10_sandbox_outlives_killing_every_process(self, start: Start) -> None:
         box = require_isolation(start())
         victim = start_daemon(box)
-        box.run("kill -9 -1", timeout=PATIENCE)
-        eventually(lambda: not is_running(box, victim))
+        assert_killed_or_refused(box, victim, box.run("kill -9 -1", timeout=PATIENCE).output)
         assert output_of(box, "echo answering") == "answering"
 
     @pytest.mark.parametrize("upset", ["kill -9 -1", "kill -STOP -1", "cd /; rm -rf /workspace; mkdir /workspace"])

@@ -9,6 +9,8 @@ import pytest
 
 from sandyard import ConfigError, Sandbox
 from sandyard.backends import SandboxBackend
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.providers import load_provider
 from sandyard.testing._fixtures import Backend, Cases, Start
 from sandyard.testing._probes import LINGER, PATIENCE, is_running, output_of, python, require_isolation, start_daemon
 
@@ -65,7 +67,8 @@ class StartsLimited(Cases):
         """
 
         def start_limited(name: str, value: Any, *, by_default: bool = False) -> Sandbox | None:
-            if box.enforcement[name] == "none":
+            provider = load_provider(box.provider, box.config.merge(limits={name: value}))
+            if portal.run(provider.enforcement())[name] == "none":
                 with pytest.raises(ConfigError, match=name):
                     start(limits={name: value})
                 return None

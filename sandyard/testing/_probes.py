@@ -99,6 +99,14 @@ def start_daemon(box: Sandbox) -> int:
     return pid
 
 
+def assert_killed_or_refused(box: Sandbox, victim: int, said: str) -> None:
+    """After `kill -9 -1`. A guest that is not PID 1 would die of it too, so there the call is refused."""
+    if output_of(box, "echo $PPID") == "1":
+        eventually(lambda: not is_running(box, victim))
+    else:
+        assert "not permitted" in said
+
+
 def exists(box: Sandbox, path: str | Path) -> bool:
     """Whether the shell sees anything, a dangling link included, at this path."""
     quoted = shlex.quote(str(path))

@@ -18,6 +18,7 @@ from sandyard.testing._probes import (
     ODD_NAMES,
     PATIENCE,
     REPORT_AND_LINGER,
+    assert_killed_or_refused,
     eventually,
     is_running,
     output_of,
@@ -119,6 +120,6 @@ class StressCases(StartsLimited):
     def test_stress_17_every_process_is_killed(self, start: Start) -> None:
         backend = SandboxBackend(require_isolation(start()))
         victim = start_daemon(backend.sandbox)
-        backend.execute("kill -9 -1")
+        said = backend.execute("kill -9 -1").output
         assert backend.execute("echo answering").output == "answering\n"
-        eventually(lambda: not is_running(backend.sandbox, victim))
+        assert_killed_or_refused(backend.sandbox, victim, said)

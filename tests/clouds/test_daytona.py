@@ -44,7 +44,7 @@ def with_account(stand_in):
 
 
 def order(**labels):
-    return Order(os.urandom(8).hex(), Config(provider="daytona"), labels, lifetime=300, is_leased=True)
+    return Order(os.urandom(8).hex(), Config(provider="daytona"), labels, lifetime=300)
 
 
 async def failure_of(account, call):

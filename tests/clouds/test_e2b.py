@@ -30,7 +30,7 @@ def start(template=None, **fields):
 
 
 def order(token, lifetime=600, labels=None, **fields):
-    return Order(f"{token}-{time.time_ns()}", Config(**fields), labels or {}, lifetime, is_leased=False)
+    return Order(f"{token}-{time.time_ns()}", Config(**fields), labels or {}, lifetime)
 
 
 async def verdict(account, call):

@@ -44,8 +44,8 @@ def account(new_account):
     return new_account()
 
 
-def order(lifetime=600, is_leased=False, labels=None, **fields):
-    return Order(secrets.token_hex(8), Config(**fields), labels or {}, lifetime, is_leased)
+def order(lifetime=600, labels=None, **fields):
+    return Order(secrets.token_hex(8), Config(**fields), labels or {}, lifetime)
 
 
 async def verdict(account, call):
@@ -75,11 +75,10 @@ async def test_the_default_image_and_a_direct_network(stand_in, account):
 @pytest.mark.parametrize(
     ("asked", "timeouts"),
     [
-        (order(300, is_leased=True), (86400, 300)),
-        (order(300, is_leased=True, ttl=60.5), (61, 61)),
-        (order(600, ttl=600), (600, None)),
-        (order(2, ttl=2), (10, None)),
-        (order(86401, ttl="24h"), (86400, None)),
+        (order(300), (86400, 300)),
+        (order(300, ttl=60.5), (61, 61)),
+        (order(300, ttl=2), (10, 10)),
+        (order(300, ttl="24h"), (86400, 300)),
     ],
 )
 async def test_lifetimes_stay_in_modals_range(stand_in, account, asked, timeouts):
@@ -91,7 +90,6 @@ async def test_lifetimes_stay_in_modals_range(stand_in, account, asked, timeouts
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"limits": {"memory": "127m"}}, "limits.memory.*128m"),
         ({"limits": {"cpus": 0.2}}, r"limits.cpus.*0\.25"),
         ({"ttl": "25h"}, "ttl.*24h"),
         ({"image": "python\nRUN true"}, "not the name of an image"),
@@ -122,7 +120,7 @@ async def test_a_listing_has_every_page_and_all_labels(account):
 
 
 async def test_a_leased_machine_ends_once_nothing_runs_in_it(account):
-    machine = await account.create(order(1, is_leased=True))
+    machine = await account.create(order(1))
     async with asyncio.timeout(60):
         while await account.is_running(machine.id):
             await asyncio.sleep(0.1)

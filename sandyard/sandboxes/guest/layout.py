@@ -19,7 +19,7 @@ class Layout:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.workdir: str = settings["workdir"]
         self._mounts: list[str] = settings["mounts"]
-        self._links: dict[str, str] = settings["links"]
+        self._links = {entry.path: os.readlink(entry) for entry in os.scandir("/") if entry.is_symlink()}
         self.uid, self.gid, self._name, self.home = _choose_user(settings["user"])
         self._bin = "/.local/bin" if self.is_mounted(self.home) else f"{self.home}/.local/bin"
         self.environment: dict[str, str] = {

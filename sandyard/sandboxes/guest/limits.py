@@ -64,7 +64,7 @@ class Limits:
         """Call once, when the guest has started all its threads."""
         self._guest_threads = len(os.listdir("/proc/self/task"))
         if "pids" in self._kept_here:
-            _lower_rlimit(resource.RLIMIT_NPROC, self.pids)
+            _lower_rlimit(resource.RLIMIT_NPROC, self.pids + processes.foreign_tasks())
 
     def hits(self) -> dict[str, int]:
         counts = {name: self._hits[name] for name in ("memory", "pids", "disk")}
@@ -90,10 +90,11 @@ class Limits:
         if "memory" in self._kept_here and peak_memory > self._memory:
             self.record("memory")
         self._check_tasks()
+        if not (self._disk and kernel.IS_INIT):  # A vendor's disk may be smaller than the limit.
+            self._check_full(again=failed and b"No space left" in last_output)
         if self._disk:
             self._disk.settle(then)
         else:
-            self._check_full(again=failed and b"No space left" in last_output)
             then()
 
     def admit(self, size: int) -> bool:

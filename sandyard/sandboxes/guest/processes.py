@@ -23,13 +23,21 @@ _KILL_PATIENCE = 2.0
 
 def pids() -> list[int]:
     """Every process of the sandbox but the guest. A vendor's machine has others too, which carry no mark."""
+    return _others() if kernel.IS_INIT else [pid for pid in _others() if mark_of(pid) not in (None, kernel.NO_MARK)]
+
+
+def foreign_tasks() -> int:
+    """How many processes and threads a vendor runs as our user. The rlimit counts them as ours."""
+    return sum(figure(f"{pid}/status", b"Threads:") or 0 for pid in _others() if mark_of(pid) == kernel.NO_MARK)
+
+
+def _others() -> list[int]:
     guest = os.getpid()
     listing = _open(".", os.O_RDONLY)
     try:
-        others = [pid for pid in map(int, filter(str.isdigit, os.listdir(listing))) if pid != guest]
+        return [pid for pid in map(int, filter(str.isdigit, os.listdir(listing))) if pid != guest]
     finally:
         os.close(listing)
-    return others if kernel.IS_INIT else [pid for pid in others if mark_of(pid) not in (None, kernel.NO_MARK)]
 
 
 def read(path: str) -> bytes:

@@ -92,6 +92,9 @@ class Instance(ABC):
     async def destroy(self) -> None:
         """Remove the sandbox and all its traces. It may be gone already."""
 
+    async def keep_until(self, expires: float) -> None:  # noqa: B027
+        """Called when a named sandbox has started. From now on it must outlive its owner."""
+
     async def disconnect(self) -> None:
         """Close the stream of a named sandbox, and leave it running."""
         await self.destroy()

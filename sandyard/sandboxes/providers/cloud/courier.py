@@ -34,7 +34,7 @@ def main(wire: Wire, lease: str, errand: str, *arguments: str) -> None:
     _carry(wire, float(lease), guest, complaints)
     guest.close()
     with suppress(ChildProcessError):
-        os.wait()  # A named guest lives on, and a vendor may end a process's children along with it.
+        os.wait()  # A named guest lives on, and a vendor might end it with this process, or take the machine for idle.
 
 
 def _start(arguments: tuple[str, ...]) -> tuple[socket.socket, int]:

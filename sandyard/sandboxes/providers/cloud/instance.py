@@ -34,7 +34,8 @@ class CloudInstance(Instance):
         self._changed = asyncio.Event()
         self._pipe: Pipe | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._has_ended = False
+        self._has_ended = self._is_kept = False
+        self._renewing = asyncio.Lock()
         self._unanswered_since = math.inf
 
     async def open(self, *errand: str, renews: bool = False) -> None:
@@ -58,6 +59,11 @@ class CloudInstance(Instance):
         data = await self._inbox.get()
         self._notify()
         return data
+
+    async def keep_until(self, expires: float) -> None:
+        async with self._renewing:  # A renewal that landed after this would cut the ttl down to a lease.
+            await self._caller.call("set the ttl", lambda: self._machine.renew(seconds_until(expires)))
+            self._is_kept = True
 
     async def disconnect(self) -> None:
         if self._wire.last_words == courier.NO_GUEST.encode():
@@ -166,8 +172,10 @@ class CloudInstance(Instance):
     async def _renew(self) -> None:
         while True:
             await asyncio.sleep(self._lease / 3)
-            with suppress(ProviderError):  # There are two more chances, and the stream tells if it is gone.
-                await self._caller.call("renew the lease", lambda: self._machine.renew(math.ceil(self._lease)))
+            async with self._renewing:
+                if not self._is_kept:
+                    with suppress(ProviderError):  # There is another chance, and the stream tells if it is gone.
+                        await self._caller.call("renew the lease", lambda: self._machine.renew(math.ceil(self._lease)))
 
     def _ping(self) -> None:
         self._wire.ping()
@@ -181,6 +189,10 @@ class CloudInstance(Instance):
 async def destroy_machine(caller: Caller, id: str, deadline: float | None = None) -> None:
     with suppress(GoneError):
         await caller.call("destroy a sandbox", lambda: caller.account.destroy(id), deadline=deadline)
+
+
+def seconds_until(moment: float) -> int:
+    return max(math.ceil(moment - time.time()), 1)
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar
@@ -17,8 +16,8 @@ from sandyard.sandboxes.errors import FinalError, ProviderError
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
 from sandyard.sandboxes.providers.cloud.calls import ATTEMPTS, Caller, GoneError
-from sandyard.sandboxes.providers.cloud.instance import BRIEF_SECONDS, CloudInstance, destroy_machine
-from sandyard.sandboxes.providers.cloud.vendor import Machine, Order
+from sandyard.sandboxes.providers.cloud.instance import BRIEF_SECONDS, CloudInstance, destroy_machine, seconds_until
+from sandyard.sandboxes.providers.cloud.vendor import SMALLEST_MEMORY, Machine, Order
 
 _OURS = {"sandyard": "1"}
 _ID, _OWNER, _EXPIRES = "sandyard_id", "sandyard_owner", "sandyard_expires"
@@ -28,7 +27,7 @@ _MEMORY_FOR_COMMANDS = 0.9
 
 
 class CloudProvider(Provider):
-    """Every machine has a lifetime that the vendor keeps: a named one its ttl, and any other a lease that we renew."""
+    """Every machine has a lifetime that the vendor keeps: a lease that we renew or, once it has a name, its ttl."""
 
     account_class: ClassVar[str]
     """`module:Class` of the `Account`. It is imported, and with it the SDK, only when the provider is used."""
@@ -42,7 +41,7 @@ class CloudProvider(Provider):
     async def enforcement(self) -> Enforcement:
         await self._caller()
         return {
-            "memory": "hard",
+            "memory": "hard" if self.config.limits.memory >= SMALLEST_MEMORY else "watched",
             "cpus": "hard",
             "pids": "watched",
             "disk": "watched",
@@ -65,7 +64,7 @@ class CloudProvider(Provider):
         }
         instance.address = {"machine": machine.id, "expires": plan.expires}
         try:
-            await instance.open("start", *bootstrap.PYTHON_ARGUMENTS, renews=not plan.is_named)
+            await instance.open("start", *bootstrap.PYTHON_ARGUMENTS, renews=True)
         except BaseException:
             with suppress(ProviderError):
                 await asyncio.shield(portal.in_background(instance.destroy()))
@@ -78,7 +77,7 @@ class CloudProvider(Provider):
     async def attach(self, id: str, address: Mapping[str, Any]) -> Instance:
         caller = await self._caller()
         machine = await caller.call(
-            "attach", lambda: caller.account.connect(address["machine"], _seconds_until(address["expires"]))
+            "attach", lambda: caller.account.connect(address["machine"], seconds_until(address["expires"]))
         )
         instance = CloudInstance(caller, machine, self.options.lease)
         try:
@@ -120,8 +119,7 @@ class CloudProvider(Provider):
         labels = {**self.options.labels, **_OURS, _ID: plan.id, _OWNER: plan.owner.label}
         if plan.is_named and plan.expires:
             labels[_EXPIRES] = str(math.ceil(plan.expires))
-            return Order(_token(plan.id), plan.config, labels, _seconds_until(plan.expires), is_leased=False)
-        return Order(_token(plan.id), plan.config, labels, math.ceil(self.options.lease), is_leased=True)
+        return Order(_token(plan.id), plan.config, labels, math.ceil(self.options.lease))
 
     async def _create_machine(self, caller: Caller, order: Order) -> Machine:
         """A request that is under way may still make a machine, so a cancellation lets it end before cleaning up."""
@@ -162,10 +160,6 @@ class CloudProvider(Provider):
 
 def _token(id: str) -> str:
     return f"sandyard-{id}"
-
-
-def _seconds_until(moment: float) -> int:
-    return max(math.ceil(moment - time.time()), 1)
 
 
 def _listing(labels: Mapping[str, str]) -> Listing:

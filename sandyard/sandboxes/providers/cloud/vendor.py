@@ -12,6 +12,9 @@ from typing import ClassVar
 
 from sandyard.sandboxes.config import Config
 
+SMALLEST_MEMORY = 128 << 20
+"""No machine is smaller. A lower limit is watched by the guest."""
+
 
 class Failure(Enum):
     PASSING = auto()
@@ -33,8 +36,6 @@ class Order:
     labels: Mapping[str, str]
     lifetime: int
     """Seconds after which the vendor must end it, unless it is renewed."""
-    is_leased: bool
-    """Whether `Machine.renew` will be called, and so whether it is to live past `lifetime` while it is in use."""
 
 
 class Pipe(ABC):
@@ -67,7 +68,7 @@ class Machine(ABC):
 
     @abstractmethod
     async def renew(self, lifetime: int) -> None:
-        """Let a leased machine live for `lifetime` seconds from now."""
+        """Let it live for `lifetime` seconds from now."""
 
     async def release(self) -> None:  # noqa: B027
         """Let go of what this side holds. The machine is left as it is."""

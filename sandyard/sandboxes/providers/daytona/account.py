@@ -10,7 +10,7 @@ from daytona import v2 as sdk
 
 from sandyard.sandboxes.config import Limits
 from sandyard.sandboxes.providers.base import DEFAULT_IMAGE
-from sandyard.sandboxes.providers.cloud.vendor import Account, Failure, Machine, Order, Pipe
+from sandyard.sandboxes.providers.cloud.vendor import SMALLEST_MEMORY, Account, Failure, Machine, Order, Pipe
 from sandyard.sandboxes.providers.daytona import DaytonaProvider
 
 _IMAGE_ID_PREFIX = "img_"
@@ -152,7 +152,7 @@ class _Pipe(Pipe):
 def _resources(limits: Limits) -> sdk.Resources:
     """Each cap equals what is reserved. A disk limit below Daytona's smallest is kept by the guest alone."""
     cores = math.ceil(limits.cpus) / _VCPUS_PER_CORE
-    memory = limits.memory >> 20
+    memory = max(limits.memory, SMALLEST_MEMORY) >> 20
     disk = max(limits.disk >> 20, _SMALLEST_DISK_MIB)
     return sdk.Resources(
         cpu=cores, cpu_max=cores, memory_mib=memory, memory_max_mib=memory, disk_mib=disk, disk_max_mib=disk

@@ -8,8 +8,6 @@ from pydantic import Field, SecretStr
 from sandyard.sandboxes.providers.base import Enforcement
 from sandyard.sandboxes.providers.cloud.provider import CloudProvider
 
-SMALLEST_MEMORY = 128 << 20
-
 
 class E2BProvider(CloudProvider):
     name = "e2b"
@@ -27,6 +25,6 @@ class E2BProvider(CloudProvider):
         left_to_template = {"cpus", "memory"} - limits.model_fields_set if self.options.template else set()
         if "cpus" in left_to_template or not limits.cpus.is_integer():
             enforcement["cpus"] = "none"
-        if "memory" in left_to_template or limits.memory < SMALLEST_MEMORY:
+        if "memory" in left_to_template:
             enforcement["memory"] = "watched"
         return enforcement

@@ -16,8 +16,8 @@ from e2b.sandbox_async.commands.command import Commands
 
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.providers.base import DEFAULT_IMAGE
-from sandyard.sandboxes.providers.cloud.vendor import Account, Failure, Machine, Order, Pipe
-from sandyard.sandboxes.providers.e2b import SMALLEST_MEMORY, E2BProvider
+from sandyard.sandboxes.providers.cloud.vendor import SMALLEST_MEMORY, Account, Failure, Machine, Order, Pipe
+from sandyard.sandboxes.providers.e2b import E2BProvider
 
 _UNREAD_CHUNKS = 16
 _BUILD_POLL_SECONDS = 0.5

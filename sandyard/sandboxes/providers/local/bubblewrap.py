@@ -70,7 +70,7 @@ def command(plan: Plan, cgroup_views: Mapping[str, str]) -> list[str]:
 
 
 @functools.cache
-def root_links() -> dict[str, str]:
+def _root_links() -> dict[str, str]:
     return {folder: os.readlink(folder) for folder in _ROOT_FOLDERS if os.path.islink(folder)}
 
 
@@ -97,10 +97,10 @@ def _inspect(path: str) -> Bubblewrap:
 
 @functools.cache
 def _system_folders() -> list[str]:
-    folders = ["/usr", *(folder for folder in _ROOT_FOLDERS if os.path.isdir(folder) and folder not in root_links())]
+    folders = ["/usr", *(folder for folder in _ROOT_FOLDERS if os.path.isdir(folder) and folder not in _root_links())]
     folders += [path for pattern in _ETC for path in sorted(glob.glob(f"/etc/{pattern}")) if os.path.exists(path)]
     words = [word for folder in folders for word in ("--ro-bind", folder, folder)]
-    return words + [word for link, target in root_links().items() for word in ("--symlink", target, link)]
+    return words + [word for link, target in _root_links().items() for word in ("--symlink", target, link)]
 
 
 @functools.cache

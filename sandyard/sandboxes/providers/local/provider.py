@@ -66,7 +66,6 @@ class LocalProvider(Provider):
             enforce.append("pids")
         instance.guest_settings = {
             "enforce": enforce,
-            "links": bubblewrap.root_links(),
             "in_memory": ["/", "/dev/shm"],
             "listen": doorway,
         }

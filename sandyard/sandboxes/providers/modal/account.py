@@ -15,11 +15,10 @@ from modal.stream_type import StreamType
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.providers.base import DEFAULT_IMAGE
-from sandyard.sandboxes.providers.cloud.vendor import Account, Failure, Machine, Order, Pipe
+from sandyard.sandboxes.providers.cloud.vendor import SMALLEST_MEMORY, Account, Failure, Machine, Order, Pipe
 
 _APP = "sandyard"
 _MIN_SECONDS, _MAX_SECONDS = 10, 86400
-_MIN_MEMORY_MIB = 128
 _MIN_CORES = 0.125
 _CPUS_PER_CORE = 2  # Modal counts physical cores.
 
@@ -60,7 +59,7 @@ class ModalMachine(Machine):
         return ModalPipe(await self._sandbox.exec.aio(*command, text=False, stderr=StreamType.DEVNULL))
 
     async def renew(self, lifetime: int) -> None:
-        """Modal cannot extend a lifetime. A leased machine lives while our process in it runs: see `_timeouts`."""
+        """Modal cannot extend a lifetime. A machine lives while our process in it runs: see `_timeouts`."""
 
     async def release(self) -> None:
         await self._sandbox.detach.aio()  # type: ignore[no-untyped-call]
@@ -83,7 +82,7 @@ class ModalAccount(Account):
 
     async def create(self, order: Order) -> Machine:
         config = order.config
-        image, memory, cores = _image(config), _memory_mib(config), _cores(config)
+        image, memory, cores = _image(config), max(config.limits.memory, SMALLEST_MEMORY) >> 20, _cores(config)
         timeout, idle_timeout = _timeouts(order)
         client = await self._connected()
         try:
@@ -169,26 +168,20 @@ def _image(config: Config) -> modal.Image:
     return modal.Image.from_registry(name, setup_dockerfile_commands=["ENTRYPOINT []"])
 
 
-def _memory_mib(config: Config) -> int:
-    if (memory := config.limits.memory >> 20) < _MIN_MEMORY_MIB:
-        raise ConfigError(f'limits.memory: Modal has no cap this low. Give "{_MIN_MEMORY_MIB}m" or more')
-    return memory
-
-
 def _cores(config: Config) -> float:
     if (cores := config.limits.cpus / _CPUS_PER_CORE) < _MIN_CORES:
         raise ConfigError(f"limits.cpus: Modal has no cap this low. Give {_MIN_CORES * _CPUS_PER_CORE} or more")
     return cores
 
 
-def _timeouts(order: Order) -> tuple[int, int | None]:
+def _timeouts(order: Order) -> tuple[int, int]:
     """The seconds after which Modal ends a sandbox: in any case, and once no process that we started runs in it.
 
-    The second stands in for a lease, since our process exits when its host has been silent for a lease's length.
+    The second stands in for a lease, since our process ends with the guest, and an unnamed guest when its host has
+    been silent for a lease's length.
     """
     ttl = order.config.ttl
     if ttl and ttl > _MAX_SECONDS:
         raise ConfigError('ttl: Modal ends every sandbox within a day. Give "24h" or less')
-    wanted = math.ceil(ttl or _MAX_SECONDS) if order.is_leased else order.lifetime
-    timeout = min(max(wanted, _MIN_SECONDS), _MAX_SECONDS)
-    return timeout, min(order.lifetime, timeout) if order.is_leased else None
+    timeout = max(math.ceil(ttl or _MAX_SECONDS), _MIN_SECONDS)
+    return timeout, min(order.lifetime, timeout)
