@@ -64,7 +64,7 @@ class Session:
         self._users, self._last_used = 0, time.monotonic()
         self._failure_to_end: SandyardError | None = None
         self._closer = contextvars.Context()  # so that the last span joins the trace of whoever closes it
-        self._mirror = self._mirror_of(mounts or config.mounts) if config.mounts and not instance.binds_mounts else None
+        self._mirror = self._mirror_of(mounts) if config.mounts and not instance.binds_mounts else None
         self._last_sync: asyncio.Task[None] | None = None
         _open_sessions.add(self)
 
@@ -113,6 +113,11 @@ class Session:
         """The first sync. Raises `ProviderError` unless every file arrives."""
         if self._mirror:
             await self._mirror.fill()
+
+    async def share_mounts(self) -> None:
+        """Let other processes sync them too. Until then, the sync keeps nothing in the state folder."""
+        if self._mirror:
+            await self._mirror.share(self.id, self.expires or 0)
 
     async def sync_in(self) -> None:
         if self._mirror:
@@ -211,11 +216,12 @@ class Session:
         with suppress(SandyardError):
             await self._mirror.pull()
 
-    def _mirror_of(self, mounts: Mapping[str, Mount]) -> "Mirror":
+    def _mirror_of(self, prepared: Mapping[str, Mount] | None) -> "Mirror":
+        """Whoever starts a sandbox has `prepared` its mounts. Whoever attaches goes by the stored ledger."""
         from sandyard.sandboxes.sync.ledger import Ledger
         from sandyard.sandboxes.sync.mirror import Mirror
 
-        return Mirror(self, mounts, Ledger(self.id, self.expires or 0) if self.name else None)
+        return Mirror(self, prepared or self.config.mounts, None if prepared else Ledger(self.id, self.expires or 0))
 
     def _may_change_mount(self, path: str) -> bool:
         """Raises `OSError` for a path in a read-only mount, where modes alone would let the owner do too much."""

@@ -41,7 +41,7 @@ class Ledger:
 
     def __init__(self, id: str | None = None, expires: float = 0) -> None:
         self.baselines: dict[str, Baseline] = {}
-        self._file_name = id and f"{id}-{math.ceil(expires)}.json"
+        self._file_name = id and _file_name(id, expires)
         self._stored = b""
         self._turn = asyncio.Lock()
 
@@ -54,6 +54,13 @@ class Ledger:
                 await portal.in_thread(self._load)
             yield
 
+    async def share(self, id: str, expires: float) -> None:
+        """Store the baselines from now on. No other process may have this sandbox yet."""
+        async with self._turn:
+            self._file_name = _file_name(id, expires)
+            await portal.in_thread(remove_expired)
+            await portal.in_thread(self._save)
+
     def update(self, baselines: dict[str, Baseline]) -> None:
         """This blocks, so call it in a thread."""
         merged = self.baselines | baselines
@@ -61,11 +68,14 @@ class Ledger:
             return
         self.baselines = merged
         if self._file_name:
-            # Pydantic's own JSON refuses the names of files that are not UTF-8.
-            content = json.dumps(_Baselines(mounts=merged).model_dump()).encode()
-            with state.replacing(self._path()) as file:
-                file.write(content)
-            self._stored = content
+            self._save()
+
+    def _save(self) -> None:
+        # Pydantic's own JSON refuses the names of files that are not UTF-8.
+        content = json.dumps(_Baselines(mounts=self.baselines).model_dump()).encode()
+        with state.replacing(self._path()) as file:
+            file.write(content)
+        self._stored = content
 
     def _load(self) -> None:
         path = self._path()
@@ -76,6 +86,10 @@ class Ledger:
 
     def _path(self) -> Path:
         return state.folder(_FOLDER) / str(self._file_name)
+
+
+def _file_name(id: str, expires: float) -> str:
+    return f"{id}-{math.ceil(expires)}.json"
 
 
 def forget(id: str) -> None:

@@ -66,6 +66,10 @@ class Mirror:
                 self._parties.notices.add(f"{outward.NOT_COPIED} ({_reason(error)})", point)
             self._parties.notices.tell("out")
 
+    async def share(self, id: str, expires: float) -> None:
+        """Store what is known of the sandbox, for the processes that will attach to it."""
+        await self._parties.ledger.share(id, expires)
+
     def take_notices(self) -> list[str]:
         """What has been warned of since the last time: conflicts, and files that were left out."""
         return self._parties.notices.take()

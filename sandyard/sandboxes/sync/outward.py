@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import IO
 
-from sandyard.sandboxes import state
 from sandyard.sandboxes.channel import NOTHING
 from sandyard.sandboxes.guest import archive
 from sandyard.sandboxes.guest.frames import MAX_CHUNK
@@ -59,7 +58,7 @@ async def pull(parties: Parties) -> list[str]:
     plans = await off_loop(lambda check: _plan(parties, dict(zip(sides, reports, strict=True)), listing, check))
     if not plans:
         return []
-    with tempfile.TemporaryFile(dir=state.folder("sync")) as spool:
+    with tempfile.TemporaryFile() as spool:
         await _fetch(parties, plans, spool)
         return await off_loop(lambda check: _apply(parties, plans, spool, check))
 
