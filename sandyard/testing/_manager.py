@@ -17,7 +17,7 @@ from sandyard.sandboxes import portal
 from sandyard.sandboxes.providers import Provider
 from sandyard.testing._fixtures import Cases
 from sandyard.testing._lifecycle import remove_from_outside
-from sandyard.testing._owners import owner_process, sandboxes_of
+from sandyard.testing._owners import owner_process, sandboxes_of, written_so_far
 from sandyard.testing._probes import LINGER, PATIENCE, eventually, exists, in_background, output_of, promptly
 
 Manage = Callable[..., SandboxManager]
@@ -158,7 +158,7 @@ class ManagerCases(Cases):
             manage(setup=["echo setup >> /data/log; exit 3"], mounts=mounts).get("key")
         box = manage(mounts=mounts).get("key")
         command = in_background(lambda: box.run(f"echo command >> /data/log; {LINGER}"))
-        eventually(lambda: "command" in box.read_text("/data/log"))
+        eventually(lambda: "command" in written_so_far(tmp_path / "log"))
         remove_from_outside(provider, box)
         assert isinstance(command.exception(PATIENCE), SandboxLostError)
         assert (tmp_path / "log").read_text() == "setup\ncommand\n"

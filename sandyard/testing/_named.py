@@ -25,6 +25,7 @@ from sandyard.testing._owners import (
     sandboxes_of,
     state_in,
     tell,
+    written_so_far,
 )
 from sandyard.testing._probes import (
     LINGER,
@@ -65,9 +66,10 @@ _UNFINISHED_STARTS = {
     "before_the_guest_is_sent": f"{STALL_BEFORE_THE_GUEST}Sandbox.start(config, name={NAME!r})",
     "during_the_setup": f"""
 import threading, time
-threading.Thread(target=lambda: Sandbox.start(config, name={NAME!r}, setup=["touch /data/begun; {LINGER}"])).start()
-while not (config.mounts["/data"].source / "begun").exists():
-    time.sleep(0.01)
+from sandyard.testing._owners import written_so_far
+threading.Thread(target=lambda: Sandbox.start(config, name={NAME!r}, setup=["echo > /data/begun; {LINGER}"])).start()
+while not written_so_far(config.mounts["/data"].source / "begun"):
+    time.sleep(0.05)
 print(flush=True)
 """,
     "once_it_is_recorded": f"""
@@ -251,17 +253,17 @@ class NamedCases(OwnState):
         self, lasting: Config, provider: Provider, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, moment: str
     ) -> None:
         begun, earlier = tmp_path / "begun", sandboxes_of(provider, os.getpid())
-        setup = [f"touch /data/begun; {LINGER}"] if moment == "during_the_setup" else []
+        setup = [f"echo > /data/begun; {LINGER}"] if moment == "during_the_setup" else []
         tell_guest = Session.tell
 
         async def tell_and_stall(session: Session, operation: str) -> None:
             await tell_guest(session, operation)
-            begun.touch()
+            begun.write_text("recorded")
             await asyncio.Event().wait()
 
         async def start_and_cancel() -> str:
             starting = asyncio.create_task(Sandbox.astart(lasting, name=NAME, setup=setup, mounts={"/data": tmp_path}))
-            await asyncio.to_thread(eventually, begun.exists)
+            await asyncio.to_thread(eventually, lambda: written_so_far(begun))
             [id] = sandboxes_of(provider, os.getpid()) - earlier
             starting.cancel()
             await asyncio.wait([starting], timeout=PATIENCE)

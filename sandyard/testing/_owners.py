@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandyard import Config
-from sandyard.sandboxes import named, portal
+from sandyard.sandboxes import named, portal, session
 from sandyard.sandboxes.providers import Provider
 from sandyard.testing._probes import PATIENCE, promptly
 
@@ -47,6 +47,22 @@ sys.stdin.read()
 def sandboxes_of(provider: Provider, pid: int) -> set[str]:
     """The ids of the sandboxes that exist and that this process started."""
     return {listing.id for listing in portal.run(provider.list()) if listing.owner and listing.owner.pid == pid}
+
+
+def written_so_far(file: Path) -> str:
+    """What commands, even running ones, have written to a file at the top of a mount, given by its path on the host.
+
+    A synced mount is first brought out, as it is whenever another command ends. A bound one is only read.
+    """
+
+    async def sync_out() -> None:
+        for connection in list(session._open_sessions):
+            sources = [mount.source for mount in connection.config.mounts.values()]
+            async with connection.then_sync_out(file.parent in sources):
+                pass
+
+    portal.run(sync_out())
+    return file.read_text() if file.exists() else ""
 
 
 @contextmanager

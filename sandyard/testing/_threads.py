@@ -18,7 +18,7 @@ from sandyard.sandboxes.providers import Instance, Provider
 from sandyard.testing._agent import GO, ScriptedModel, ToolCall, checkpoints_in, converse, on_thread, shell
 from sandyard.testing._fixtures import Backend
 from sandyard.testing._named import OwnState
-from sandyard.testing._owners import let_exit, next_line, owner_process, sandboxes_of, state_in, tell
+from sandyard.testing._owners import let_exit, next_line, owner_process, sandboxes_of, state_in, tell, written_so_far
 from sandyard.testing._probes import LINGER, PATIENCE, eventually, in_background, promptly
 
 OpenBackend = Callable[..., Backend]
@@ -172,10 +172,10 @@ class ThreadCases(OwnState):
     def test_s5_closing_the_backend_under_a_call_leaves_no_connection(
         self, open_backend: OpenBackend, provider: Provider, tmp_path: Path, moment: str
     ) -> None:
-        stall, earlier = f"touch /data/begun; {LINGER}", sandboxes_of(provider, os.getpid())
+        stall, earlier = f"echo > /data/begun; {LINGER}", sandboxes_of(provider, os.getpid())
         backend = open_backend(mounts={"/data": tmp_path}, setup=[stall] if moment == "start" else [])
         running = in_background(lambda: converse(backend, "ann", shell(stall), shell("touch /data/late")))
-        eventually((tmp_path / "begun").exists)
+        eventually(lambda: written_so_far(tmp_path / "begun"))
         [id] = sandboxes_of(provider, os.getpid()) - earlier
         assert _connections_to(id) == 1
         promptly(backend.close)
@@ -244,7 +244,7 @@ class ThreadCases(OwnState):
         backend, runs = open_backend(mounts={"/data": tmp_path}), tmp_path / "runs"
         call = shell(f"echo ran >> /data/runs; {LINGER}")
         running = [in_background(lambda: converse(backend, "ann", call, shell("echo next"))) for _ in range(2)]
-        eventually(lambda: runs.exists() and runs.read_text() == "ran\n" * 2)
+        eventually(lambda: written_so_far(runs) == "ran\n" * 2)
         portal.run(provider.destroy(backend.sandbox_for("ann").id))
         results = [conversation.result(PATIENCE) for conversation in running]
         for cut_off, following in results:
@@ -252,7 +252,7 @@ class ThreadCases(OwnState):
             assert "still there" not in cut_off
             assert "next" in following.splitlines()
         assert str(results).count(_NOTICE) == 1
-        assert runs.read_text() == "ran\n" * 2
+        assert written_so_far(runs) == "ran\n" * 2
 
     def test_s6_later_backend_applies_its_own_timeout_and_logs_no_secret(
         self, open_backend: OpenBackend, unique: str

@@ -1,5 +1,6 @@
 """F2, F3, F5-F7 and F13: the agent's file tools, which answer alike inside and outside a mount."""
 
+import os
 import random
 from pathlib import Path
 
@@ -73,9 +74,12 @@ class ToolCases(Cases):
         assert [match["path"] for match in backend.grep("hit", place).matches or []] == [f"{place}/a.txt"]
         assert backend.read(f"{place}/self").error
 
-    def test_f5_tools_refuse_a_fifo(self, backend: Backend, place: str) -> None:
+    def test_f5_tools_refuse_a_fifo(self, backend: Backend, host_mounts: Path, place: str) -> None:
         fifo = f"{place}/pipe"
-        output_of(backend.sandbox, f"mkfifo {fifo}")
+        if place.startswith("/data/"):  # Here the tools work on the host's folder, to which no sync brings a FIFO.
+            os.mkfifo(host_mounts / fifo.removeprefix("/"))
+        else:
+            output_of(backend.sandbox, f"mkfifo {fifo}")
         errors = promptly(
             lambda: [
                 backend.read(fifo).error,
