@@ -36,7 +36,20 @@ def test_the_demo_leaves_a_true_report_and_names_both_limits():
 def test_the_agent_leaves_its_report_on_the_host_but_not_its_script(provider_fields, monkeypatch, tmp_path):
     for name, value in provider_fields.items():
         monkeypatch.setenv(f"SANDYARD_{name.upper()}", value if isinstance(value, str) else json.dumps(value))
+    check_the_health_report(tmp_path)
 
+
+@pytest.mark.local
+@pytest.mark.parametrize("vendor", ["e2b", "modal", "daytona"])
+def test_the_agent_does_the_same_on_a_cloud_with_one_setting_changed(vendor, stand_ins, monkeypatch, tmp_path):
+    stand_in = stand_ins(vendor)
+    made = stand_in.requests()["machines made"]
+    monkeypatch.setenv("SANDYARD_PROVIDER", vendor)
+    check_the_health_report(tmp_path)
+    assert stand_in.requests()["machines made"] == made + 1
+
+
+def check_the_health_report(tmp_path):
     output = run_example("health_report.py")
 
     assert (
