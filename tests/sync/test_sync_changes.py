@@ -201,6 +201,39 @@ def test_what_does_not_fit_stays_in_the_sandbox_and_is_told_once(make_pair, size
     assert texts(pair.host).keys() == {"given", "small"}
 
 
+@pytest.mark.parametrize(
+    ("on_host", "in_sandbox"), [({}, {"c": "y" * 50}), ({"c": "y" * 35}, {})], ids=["full_sandbox", "full_host"]
+)
+def test_renamed_file_that_does_not_fit_keeps_its_old_name_on_the_host(make_pair, on_host, in_sandbox):
+    pair = make_pair(max_size=100).given({"old/a": "x" * 60})
+    (pair.guest / "old").rename(pair.guest / "new")
+    fill(pair.guest, {"new/a": "x" * 70, **in_sandbox})
+    fill(pair.host, on_host)
+    with pytest.warns(SandyardWarning) as told:
+        pair.settle()
+    assert any("Not deleted" in str(warning.message) for warning in told)
+    assert texts(pair.host) == {"old/a": "x" * 60, **on_host}
+    for folder in (pair.host, pair.guest):
+        (folder / "c").unlink(missing_ok=True)
+    pair.settle()
+    assert texts(pair.host) == texts(pair.guest) == {"new/a": "x" * 70}
+
+
+@pytest.mark.parametrize("first", ["pull", "push"])
+def test_new_folder_in_the_place_of_a_renamed_mount_point_deletes_nothing(pair, first):
+    pair.given({"a": "kept"})
+    pair.guest.rename(pair.root / "backup")
+    fill(pair.guest, {"made": "inside"})
+    fill(pair.host, {"b": "later"})
+    getattr(pair, first)()
+    pair.pull()
+    assert texts(pair.host) == {"a": "kept", "b": "later", "made": "inside"}
+    pair.push()
+    (pair.guest / "a").unlink()
+    pair.pull()
+    assert texts(pair.host) == texts(pair.guest) == {"b": "later", "made": "inside"}
+
+
 def test_too_many_files_stay_in_the_sandbox(pair, monkeypatch):
     monkeypatch.setattr(sync_folder, "MAX_PATHS", 3)
     pair.given({"a": "kept"})

@@ -38,6 +38,7 @@ def claiming(entries):
 )
 def test_impossible_listing_changes_nothing(make_pair, tmp_path, entries):
     pair = make_pair(exclude=["secret"]).given({"secret/key": "host"})
+    (pair.root / "digests").unlink()
     before = picture(tmp_path)
     pair.after["sync_list"] = claiming(entries)
     with pytest.warns(SandyardWarning, match="malformed"):

@@ -1,4 +1,4 @@
-"""The sandbox's side of a sync. It keeps nothing but digests, so each operation may run in a fresh process."""
+"""The sandbox's side of a sync. It keeps only digests and inodes, so each operation may run in a fresh process."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 class Sync:
     """Each of `mounts` has its `point`, `exclude`, `covered` and `max_size`, and what the operation needs of it.
 
-    `digests` are by mount point. Where no process lasts to keep them, `cache` names a file for them.
+    `digests` are by mount point, with the inodes of the points under "". Where no process lasts to keep them,
+    `cache` names a file for them.
     """
 
     def __init__(
@@ -32,13 +33,14 @@ class Sync:
         if cache:
             with suppress(OSError, ValueError, TypeError), tree.locate(cache) as place, place.open() as file:
                 digests.update(json.load(file))
+        self._inodes = digests.setdefault("", {})
         self._mounts = [(mount, self._folder(mount)) for mount in mounts]
 
     def list_changes(self, stream: Stream) -> list[dict[str, Any]]:
         """Send the groups of entries that differ from each mount's `checksums`, and say which they were."""
         reports = []
         for mount, folder in self._mounts:
-            report: dict[str, Any] = {"is_missing": folder.is_missing(), "error": 0, "groups": []}
+            report: dict[str, Any] = {"is_missing": self._is_missing(mount, folder), "error": 0, "groups": []}
             reports.append(report)
             try:
                 entries = folder.scan(stream.check)
@@ -51,9 +53,7 @@ class Sync:
                     report["groups"].append([number, len(groups[number]), checksum])
                     if groups[number]:
                         stream.write(groups[number])
-        if self._cache:
-            with suppress(OSError), self._tree.locate(self._cache) as place:
-                place.write([os.fsencode(json.dumps(self._digests))], 0o600)
+        self._save()
         return reports
 
     def pack(self, stream: Stream) -> None:
@@ -68,19 +68,39 @@ class Sync:
         If the folder of a mount that is not `new` is gone, do nothing but name it: what is missing there would
         otherwise pass for deleted.
         """
-        missing = [mount["point"] for mount, folder in self._mounts if not mount["new"] and folder.is_missing()]
+        missing = [
+            mount["point"] for mount, folder in self._mounts if not mount["new"] and self._is_missing(mount, folder)
+        ]
         if missing:
             return missing
         contents, outcomes = archive.Reader(iter(stream.read, b"")), bytearray()
         for mount, folder in self._mounts:
             if mount["new"]:
                 folder.create(mount["read_only"])
+                self._inodes[mount["point"]] = str(folder.inode())
+                self._save()
             outcomes.extend(folder.apply(mount["changes"], contents, stream.check))
         while stream.read():
             pass
         if outcomes:
             stream.write(bytes(outcomes))
         return []
+
+    def _is_missing(self, mount: dict[str, Any], folder: Folder) -> bool:
+        """A folder that has taken the place of the known one does not count, unless the host takes it as `new`."""
+        if folder.is_missing():
+            return True
+        if mount["new"]:
+            self._inodes.pop(mount["point"], None)
+        with suppress(OSError):  # The scan reports it.
+            inode = str(folder.inode())
+            return self._inodes.setdefault(mount["point"], inode) != inode
+        return False
+
+    def _save(self) -> None:
+        if self._cache:
+            with suppress(OSError), self._tree.locate(self._cache) as place:
+                place.write([os.fsencode(json.dumps(self._digests))], 0o600)
 
     def _folder(self, mount: dict[str, Any]) -> Folder:
         point, exclusions = mount["point"], Exclusions(mount["exclude"], mount["covered"])

@@ -61,6 +61,10 @@ class Folder:
         except OSError as error:
             return error.errno in (errno.ENOENT, errno.ENOTDIR)
 
+    def inode(self) -> int:
+        with self._tree.locate(self._top, follow=False) as place:
+            return place.stat().st_ino
+
     def create(self, read_only: bool) -> None:
         with self._tree.locate(self._top, follow=False, create=True) as place:
             if self.is_missing():

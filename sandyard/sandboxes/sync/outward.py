@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import IO
 
+from sandyard.sandboxes import portal
 from sandyard.sandboxes.channel import NOTHING
 from sandyard.sandboxes.guest import archive
 from sandyard.sandboxes.guest.frames import MAX_CHUNK
-from sandyard.sandboxes.guest.sync_entries import MAX_PATHS, TOO_LARGE, UNREADABLE, content_of, is_folder, size_of
+from sandyard.sandboxes.guest.sync_entries import MAX_PATHS, TOO_LARGE, UNREADABLE, is_folder, size_of
 from sandyard.sandboxes.guest.sync_folder import DONE, NOT_EMPTY, OUTDATED
 from sandyard.sandboxes.guest.tree import failure
 from sandyard.sandboxes.sync.ledger import Baseline
@@ -23,6 +24,7 @@ from sandyard.sandboxes.sync.steps import Check, Parties, off_loop, updated, wan
 from sandyard.sandboxes.units import format_size
 
 _CONFLICT = "Changed both on the host and in the sandbox. The host's version keeps the name; the sandbox's is saved"
+_NOT_DELETED = "Not deleted on the host until all other files have come out"
 NOT_COPIED = "Not copied from the sandbox to the host"
 
 
@@ -43,17 +45,25 @@ async def pull(parties: Parties) -> list[str]:
     if not sides:
         return []
     listing = io.BytesIO()
+    mounts = [
+        side.described(checksums=baselines[side.point].checksums, new=not baselines[side.point].entries)
+        for side in sides
+    ]
     reports = await parties.remote.file_call(
         "sync_list",
-        {
-            "mounts": [side.described(checksums=baselines[side.point].checksums) for side in sides],
-            "cache": parties.cache,
-        },
+        {"mounts": mounts, "cache": parties.cache},
         REPORTS,
         on_data=partial(_gather, listing, MAX_LISTING * len(sides)),
     )
     if len(reports) != len(sides):
         raise failure(errno.EINVAL, "The sandbox reported on other mounts than it has")
+    if emptied := {
+        side.point: Baseline(source=side.source, entries={})
+        for side, report in zip(sides, reports, strict=True)
+        if report["is_missing"] and baselines[side.point].entries
+    }:  # Another folder may stand there now. All that it holds is new, and what it lacks was not deleted.
+        await portal.in_thread(lambda: parties.ledger.update(emptied))
+        return await pull(parties)
     listing.seek(0)
     plans = await off_loop(lambda check: _plan(parties, dict(zip(sides, reports, strict=True)), listing, check))
     if not plans:
@@ -104,16 +114,19 @@ def _plan_mount(parties: Parties, side: Side, baseline: Baseline, now: Entries, 
     if len(host) + sum(bool(change.new) - bool(change.old) for change in merge.changes) > MAX_PATHS:
         parties.notices.add(f"{NOT_COPIED} (over the limit of {MAX_PATHS} files and folders)", side.point)
         return _Plan(side, arrived)
-    left_out = _beyond(side.mount.max_size - sum(map(size_of, host.values())), merge.changes)
-    for change in left_out:
-        if change.new:
-            parties.notices.add(too_large, f"{side.point}/{change.origin}")
+    room, left_out = side.mount.max_size - sum(map(size_of, host.values())), set()
+    # What stays inside may be a host file under a new name, so that its removal would take the last copy.
+    if _beyond(room, merge.changes) or not {TOO_LARGE, UNREADABLE}.isdisjoint(now.values()):
+        left_out = {change for change in merge.changes if not change.new}
+        left_out |= _beyond(room, [change for change in merge.changes if change.new])
+    for change in sorted(left_out):
+        parties.notices.add(too_large if change.new else _NOT_DELETED, f"{side.point}/{change.origin}")
     changes = [change for change in merge.changes if change not in left_out]
     return _Plan(side, theirs, changes, merge.conflicts, {change.origin for change in left_out})
 
 
 def _beyond(room: int, changes: list[Change]) -> set[Change]:
-    """The largest changes, for which there is no room, and the removals of files that they may be renamed from."""
+    """The largest changes, for which there is no room."""
 
     def growth(change: Change) -> int:
         return size_of(change.new) - size_of(change.old)
@@ -123,8 +136,7 @@ def _beyond(room: int, changes: list[Change]) -> set[Change]:
         room -= growth(change)
         if room < 0 < growth(change):
             left_out.add(change)
-    contents = {content_of(change.new) for change in left_out}
-    return left_out | {change for change in changes if not change.new and content_of(change.old) in contents}
+    return left_out
 
 
 async def _fetch(parties: Parties, plans: list[_Plan], spool: IO[bytes]) -> None:
