@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import stat
 import sys
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -50,6 +51,9 @@ def main(name: str, *finished: str) -> None:
 def _serve(stream: _Stream, operation: str, arguments: dict[str, Any], mounts: list[str]) -> object:
     if operation == "workdir":
         return os.getcwd()
+    if operation == "has_own_files":  # Our copy of a read-only mount lacks the right to write.
+        path = arguments["path"]
+        return os.path.isdir(path) and bool(os.stat(path).st_mode & stat.S_IWUSR and os.listdir(path))
     return getattr(Files(Tree("/", mounts=mounts)), operation)(stream, **arguments)
 
 

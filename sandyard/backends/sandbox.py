@@ -25,6 +25,10 @@ T = TypeVar("T")
 _NOT_RUN = 125
 
 
+def failed_execution(error: Exception) -> ExecuteResponse:
+    return ExecuteResponse(output=f"Error: {explain(error)}", exit_code=_NOT_RUN)
+
+
 class SandboxBackend(FileTools, BaseSandbox, Closing):
     """A deepagents sandbox. Its file tools are served by the guest, so they need nothing of the image.
 
@@ -51,7 +55,7 @@ class SandboxBackend(FileTools, BaseSandbox, Closing):
                 result = await run_command(box._session, command, timeout=timeout or None, merge=True)
             news = await tenant.take_notice()
         except FAILURES as error:
-            return ExecuteResponse(output=f"Error: {explain(error)}", exit_code=_NOT_RUN)
+            return failed_execution(error)
         limit, truncation = explain_limit(result, box, timeout), explain_truncation(result, box)
         parts = [news and f"[{news}]", result.output, limit and f"[{limit}]", truncation and f"[{truncation}]"]
         parts += [f"[{notice}]" for notice in box._session.take_sync_notices()]

@@ -19,6 +19,7 @@ from sandyard.sandboxes.guest.text import MAX_PAGE
 from sandyard.sandboxes.guest.tree import Elsewhere, Tree, failure
 from sandyard.sandboxes.limits import explain_full_disk
 from sandyard.sandboxes.session import Session, once
+from sandyard.sandboxes.sync.remote import Remote
 from sandyard.sandboxes.transfer import Collector
 
 T = TypeVar("T")
@@ -40,6 +41,15 @@ class FileService(Protocol):
         """Carry out an operation of `guest.files` with `data` as its input, and return its result and its output."""
 
 
+async def call_in_memory(
+    guest: Remote, operation: str, arguments: Mapping[str, Any], reply: TypeAdapter[T], data: bytes | None
+) -> tuple[T, bytes]:
+    """`FileService.call`, made of a call that streams its input and its output."""
+    output = Collector(arguments.get("max_size", MAX_PAGE + 1))
+    send = None if data is None else once(data)
+    return await guest.file_call(operation, arguments, reply, send=send, on_data=output.add), output.content()
+
+
 class GuestFiles:
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -47,15 +57,12 @@ class GuestFiles:
     async def call(
         self, operation: str, arguments: Mapping[str, Any], reply: TypeAdapter[T], data: bytes | None = None
     ) -> tuple[T, bytes]:
-        output = Collector(arguments.get("max_size", MAX_PAGE + 1))
-        send = None if data is None else once(data)
         try:
-            result = await self._session.file_call(operation, arguments, reply, send=send, on_data=output.add)
+            return await call_in_memory(self._session, operation, arguments, reply, data)
         except OSError as error:
             if error.errno == errno.ENOSPC and not innermost(self._session.config.mounts, arguments["path"]):
                 raise failure(errno.ENOSPC, explain_full_disk(self._session)) from None
             raise
-        return result, output.content()
 
 
 class HostFiles:

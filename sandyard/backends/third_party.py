@@ -11,20 +11,17 @@ from deepagents.backends.protocol import ExecuteResponse, SandboxBackendProtocol
 from pydantic import Field, TypeAdapter
 
 from sandyard.backends.one_shot_guest import OneShotGuest
-from sandyard.backends.sandbox import _NOT_RUN, SandboxBackend
+from sandyard.backends.sandbox import SandboxBackend, failed_execution
 from sandyard.backends.scopes import open_mounts
-from sandyard.backends.services import FileService, RoutedFiles, normalise
+from sandyard.backends.services import FileService, RoutedFiles, call_in_memory, normalise
 from sandyard.backends.tools import FAILURES, explain
 from sandyard.sandboxes import mounts
 from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarning
-from sandyard.sandboxes.guest.text import MAX_PAGE
 from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.sandbox import Sandbox
-from sandyard.sandboxes.session import once
 from sandyard.sandboxes.sync.mirror import Mirror
-from sandyard.sandboxes.transfer import Collector
 
 T = TypeVar("T")
 
@@ -74,6 +71,7 @@ class ThirdPartyScope:
             workdir = await self._guest.file_call("workdir", {}, _FOLDER)
             self.config = self.config.merge(workdir=normalise(workdir))
             check(self.config)
+            await self._refuse_to_replace_files()
             await self._mirror.fill()
         except BaseException:
             await self._guest.uninstall()
@@ -107,13 +105,11 @@ class ThirdPartyScope:
     ) -> tuple[T, bytes]:
         """Syncs as a command does, since a link may lead into a mount."""
         await self._push()
-        output = Collector(arguments.get("max_size", MAX_PAGE + 1))
-        send = None if data is None else once(data)
-        result = await self._guest.file_call(operation, arguments, reply, send=send, on_data=output.add)
+        answer = await call_in_memory(self._guest, operation, arguments, reply, data)
         self.trail.record_file_call(operation, arguments["path"])
         if operation in _CHANGES:
             await self._pull()
-        return result, output.content()
+        return answer
 
     async def aclose(self) -> None:
         if self._is_closed:
@@ -123,6 +119,14 @@ class ThirdPartyScope:
             await self._pull()
         finally:
             await self._guest.uninstall()
+
+    async def _refuse_to_replace_files(self) -> None:
+        for point, mount in self.config.mounts.items():
+            if mount.read_only and await self._guest.file_call("has_own_files", {"path": point}, TypeAdapter(bool)):
+                raise ConfigError(
+                    f'mounts."{point}": the sandbox has files there, which a read-only mount would delete. '
+                    "Mount it elsewhere, or remove them first"
+                )
 
     async def _push(self) -> None:
         if self._is_closed:
@@ -159,7 +163,7 @@ class ThirdPartyBackend(SandboxBackend):
         try:
             return await self._scope.execute(command, timeout)
         except FAILURES as error:
-            return ExecuteResponse(output=f"Error: {explain(error)}", exit_code=_NOT_RUN)
+            return failed_execution(error)
 
     async def _files(self) -> FileService:
         return RoutedFiles(self._scope, self._scope.mounts, self._hidden, self._scope.trail)

@@ -121,6 +121,16 @@ def test_a_read_only_mount_never_comes_back(box, data):
     assert {file.name: file.read_text() for file in data.iterdir()} == {"raw": "raw"}
 
 
+def test_a_read_only_mount_replaces_an_earlier_copy_but_not_the_owners_files(box, data):
+    (data / "raw").write_text("raw")
+    box.write_text("/app/own", "own")
+    with pytest.raises(ConfigError, match=r"/app.*has files there"):
+        create_backend(sandbox=Theirs(box), mounts={"/app": Mount(data, read_only=True)})
+    for _ in range(2):
+        create_backend(sandbox=Theirs(box), mounts={"/in": Mount(data, read_only=True)}).close()
+    assert box.run("cat /app/* /in/*").output == "ownraw"
+
+
 def test_closing_syncs_once_more_and_leaves_the_sandbox_to_its_owner(backend, box, data):
     box.write_text("/data/late", "late")
     backend.close()
