@@ -1,4 +1,4 @@
-"""Vendors start the courier as root, beside programs of their own. No stand-in can, so here a machine is a container."""
+"""Vendors start the courier as root, beside their own programs. No stand-in can, so here a machine is a container."""
 
 import asyncio
 import subprocess
