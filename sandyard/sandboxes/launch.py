@@ -1,6 +1,7 @@
 """Starts a sandbox: picks the provider, checks the promises, boots the guest and fills it."""
 
 import asyncio
+import dataclasses
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -52,8 +53,7 @@ async def _start(config: Config, snapshot: snapshots.Snapshot | None, name: str 
     started = time.monotonic()
     if snapshot:
         config = snapshots.config_for(snapshot, config)
-    expires = config.ttl and time.time() + config.ttl
-    plan = Plan(secrets.token_hex(8), Owner.current(), config, mounts.prepare(config), expires, is_named=bool(name))
+    plan = Plan(secrets.token_hex(8), Owner.current(), config, mounts.prepare(config), is_named=bool(name))
     session = await first_available(config, lambda provider: _boot(provider, plan, name, key))
     async with closed_on_failure(session):
         await (mounts.verify(session, plan.mounts) if session.instance.binds_mounts else session.fill_mounts())
@@ -65,7 +65,7 @@ async def _start(config: Config, snapshot: snapshots.Snapshot | None, name: str 
             image=None if session.provider == "local" else config.image,
             mounts=" ".join(plan.mounts),
             snapshot=snapshot.id if snapshot else None,
-            expires=expires,
+            expires=session.expires,
             duration=time.monotonic() - started,
         )
         await (snapshots.restore(session, snapshot) if snapshot else setup.apply(session))
@@ -113,6 +113,8 @@ async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | Non
             await provider.sweep()
     if name and type(provider).attach is Provider.attach:
         raise ConfigError(f"name: the {provider.name} provider has no named sandboxes")
+    # The ttl starts only now, since loading an SDK and sweeping can take seconds.
+    plan = dataclasses.replace(plan, expires=plan.config.ttl and time.time() + plan.config.ttl)
     instance = await provider.create(plan)
     settings = {
         "workdir": plan.config.workdir,

@@ -283,10 +283,10 @@ class NamedCases(OwnState):
                 return visitor.run("true").exit_code == 0
             return False
 
-        with owner_process(lasting.merge(ttl="6s"), _CREATE) as creator:
+        with owner_process(lasting.merge(ttl="10s"), _CREATE) as creator:
             [forsaken] = sandboxes_of(provider, creator.pid)
             kill(creator)
-        with Sandbox.start(lasting, name="visited", ttl="6s") as box:
+        with Sandbox.start(lasting, name="visited", ttl="10s") as box:
             running = in_background(lambda: box.run(LINGER))
             assert visit()
             eventually(lambda: not visit() and running.done())

@@ -70,8 +70,9 @@ class Caller:
                 stop=stop | tenacity.stop_after_attempt(attempts) if attempts else stop,
                 reraise=True,
             )(attempt)
-        except SandyardError:
-            raise
+        except SandyardError as error:
+            error.args = (self._without_keys(str(error)),)
+            raise error from None
         except Exception as error:
             raise self._translated(goal, error) from None  # The SDK's own error may hold the request, key and all.
 
@@ -95,11 +96,14 @@ class Caller:
             )
         return make(keys), keys
 
+    def _without_keys(self, text: str) -> str:
+        for key in self._keys.values():
+            text = text.replace(key, "[key]")
+        return text
+
     def _translated(self, goal: str, error: Exception) -> FinalError:
         said = "no answer in time" if type(error) is TimeoutError else str(error) or type(error).__name__
-        for key in filter(None, self._keys.values()):
-            said = said.replace(key, "[key]")
-        message = f"Cannot {goal} on {self.vendor}: {said[:_SHOWN].rstrip('.')}"
+        message = f"Cannot {goal} on {self.vendor}: {self._without_keys(said)[:_SHOWN].rstrip('.')}"
         match self.judge(error):
             case Failure.GONE:
                 return GoneError(message)
