@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 from hypothesis import settings
+from stand_ins import model
 from stand_ins.control import StandIn
 
 IMAGE = "sandyard-python"
@@ -116,7 +117,10 @@ def docker_succeeds(*arguments: str) -> bool:
 def clean_setting(tmp_path_factory: pytest.TempPathFactory, pytestconfig: pytest.Config) -> Iterator[None]:
     """Run in an empty folder, away from any sandyard.toml or .env, with a state folder of the run's own."""
     is_live = pytestconfig.getoption("live")
-    prefixes = tuple(f"{name.upper()}_" for name in ("sandyard", *(() if is_live else VENDORS)))
+    prefixes = tuple(
+        f"{name.upper()}_"
+        for name in ("sandyard", "openai", "anthropic", "langsmith", "langchain", *(() if is_live else VENDORS))
+    )
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.upper().startswith(prefixes):
@@ -159,6 +163,15 @@ def stand_ins(
     yield use
     for each in used:
         each.heal()
+
+
+@pytest.fixture
+def scripted(monkeypatch: pytest.MonkeyPatch) -> Iterator[model.ScriptedServer]:
+    """A model's server. Its `settings` are the `[agent]` keys that lead to it."""
+    monkeypatch.setenv(model.KEY_VARIABLE, model.KEY)
+    with model.ScriptedServer() as server:
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

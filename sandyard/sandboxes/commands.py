@@ -13,7 +13,6 @@ from typing_extensions import TypedDict
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.channel import OnData
-from sandyard.sandboxes.config import Variables
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.guest.frames import DATA, STDERR
 from sandyard.sandboxes.guest.output import OutputBuffer, Tape
@@ -21,6 +20,7 @@ from sandyard.sandboxes.results import Chunk, LimitName, Result
 from sandyard.sandboxes.section import explained
 from sandyard.sandboxes.session import RemotePath, Session, once
 from sandyard.sandboxes.units import parse_duration
+from sandyard.sandboxes.values import Variables
 
 Command = str | Sequence[str | os.PathLike[str]]
 Input = str | bytes | AsyncIterable[bytes]

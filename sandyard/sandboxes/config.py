@@ -1,7 +1,6 @@
 """The settings of a sandbox. `config_sources` reads them from files and the environment."""
 
 import os
-import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -11,32 +10,21 @@ from pydantic import (
     BeforeValidator,
     Field,
     PrivateAttr,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from sandyard.sandboxes.agent_settings import AgentSettings
 from sandyard.sandboxes.providers.registry import provider_class, require_provider
 from sandyard.sandboxes.section import Section, explained
-from sandyard.sandboxes.units import format_size, parse_duration, parse_size
+from sandyard.sandboxes.units import format_size
+from sandyard.sandboxes.values import Duration, HostPath, SandboxPath, Size, Text, Variables
 
 _MIN_MEMORY = 32 << 20
 _MAX_PATTERN = 1024
 _SYSTEM_FOLDERS = ["/dev", "/etc", "/proc", "/sys"]
 _SYSTEM_FOLDERS += [f"{root}/{name}" for root in ("", "/usr", "/usr/local") for name in ("bin", "sbin", "lib", "lib64")]
-
-
-def _without_nul(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("cannot hold a NUL character")
-    return text
-
-
-def _absolute(path: str) -> str:
-    if not path.startswith("/"):
-        raise ValueError(f'{path!r} must be an absolute path inside the sandbox, such as "/data"')
-    return posixpath.normpath("/" + _without_nul(path).lstrip("/"))
 
 
 def _mount_point(path: str) -> str:
@@ -55,29 +43,10 @@ def _exclusion(pattern: str) -> str:
     return pattern
 
 
-def _variable_name(name: str) -> str:
-    if not name or "=" in name:
-        raise ValueError("the name of a variable cannot be empty or hold '='")
-    return _without_nul(name)
-
-
-def _as_text(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, int | float | os.PathLike) else value
-
-
 def _not_a_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
-
-
-Size = Annotated[int, BeforeValidator(parse_size)]
-Duration = Annotated[float, BeforeValidator(parse_duration)]
-Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_without_nul)]
-SandboxPath = Annotated[Text, AfterValidator(_absolute)]
-Variables = dict[Annotated[str, AfterValidator(_variable_name)], Text]
 
 
 class Limits(Section):
@@ -104,7 +73,7 @@ class Mount(Section):
     `exclude` and `max_size` apply where the folder is synced. One that is bound is shown whole.
     """
 
-    source: Path
+    source: HostPath
     read_only: bool = False
     exclude: tuple[Annotated[Text, AfterValidator(_exclusion)], ...] = ()
     max_size: Size = 1 << 30
@@ -123,15 +92,6 @@ class Mount(Section):
     @classmethod
     def _from_path(cls, given: Any) -> Any:
         return {"source": given} if isinstance(given, str | os.PathLike) else given
-
-    @field_validator("source", mode="before")
-    @classmethod
-    def _anchor(cls, source: Any, info: ValidationInfo) -> Any:
-        if not isinstance(source, str | os.PathLike) or not _without_nul(os.fspath(source)).strip():
-            raise ValueError('must be the path of a folder, such as "./data"')
-        if os.fspath(source).endswith((":ro", ":rw")):
-            raise ValueError('a mode is not part of the path. Write { source = "./data", read_only = true }')
-        return str((info.context or {}).get("folder", Path.cwd()) / os.path.expanduser(source))
 
 
 class Network(Section):
@@ -165,6 +125,7 @@ class Config(BaseSettings, Section):
     cache_setup: bool = True
     workdir: SandboxPath = "/workspace"
     ttl: Duration | None = None
+    agent: AgentSettings = AgentSettings()
     providers: dict[str, dict[str, Any]] = Field(default_factory=dict, repr=False)
 
     _files: tuple[Path, ...] = PrivateAttr(())  # where it was looked up, which no sandbox may write
@@ -228,6 +189,7 @@ def resolve_config(config: Config | None, fields: Mapping[str, Any]) -> Config:
 def _overlay(base: Any, top: Any) -> Any:
     if isinstance(top, dict) and isinstance(base, dict):
         return base | {key: _overlay(base.get(key), value) for key, value in top.items()}
-    if isinstance(top, Limits | Network):
-        return base.model_copy(update={key: getattr(top, key) for key in top.model_fields_set})
+    if isinstance(top, Limits | Network | AgentSettings):
+        given = top.model_fields_set
+        return base.model_copy(update={key: _overlay(getattr(base, key), getattr(top, key)) for key in given})
     return top

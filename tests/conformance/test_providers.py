@@ -13,7 +13,6 @@ NO_FLAG = "gVisor keeps no_new_privs, but its /proc does not show it"
 NO_JOB_CONTROL = "its pseudo-terminals have no /dev/tty, and act on neither Ctrl-C, Ctrl-D nor a new size"
 GVISOR_DIFFERENCES = {
     "test_f3_root_lists_each_entry_once": NO_STATX,
-    "test_f5_tools_refuse_a_fifo[data]": "gVisor keeps a FIFO to itself, so the host's side of the mount has none",
     "test_f6_write_and_edit_keep_the_mode": NO_STATX,
     "test_l5_no_privilege_can_be_gained": NO_FLAG,
     "test_process_has_a_terminal_only_if_asked": NO_JOB_CONTROL,
