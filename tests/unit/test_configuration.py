@@ -173,7 +173,7 @@ def test_slip_in_a_variable_is_not_ignored(project, monkeypatch, slip, meant):
 
 
 def test_empty_and_unrelated_variables_are_ignored(project, monkeypatch):
-    for name, value in {"IMAGE": "", "MODEL": "x", "TEST_IMAGE": "x", "": "x", "_": "x"}.items():
+    for name, value in {"IMAGE": "", "COLOUR": "x", "TEST_IMAGE": "x", "": "x", "_": "x"}.items():
         monkeypatch.setenv(f"SANDYARD_{name}", value)
     assert not Config.load().model_fields_set
 
