@@ -30,6 +30,8 @@ class McpServer(Section):
     env: Variables = Field(default_factory=dict, repr=False)
     url: Words | None = Field(None, repr=False)
     headers: dict[str, Text] = Field(default_factory=dict, repr=False)
+    start_timeout: Duration = 30
+    timeout: Duration = 300
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
