@@ -5,11 +5,16 @@ import os
 import re
 import sys
 import time
+import warnings
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
-from sandyard.sandboxes import named, portal, state
+from pydantic import BaseModel
+
+from sandyard.sandboxes import named, portal, snapshots, state
 from sandyard.sandboxes.config import Config
-from sandyard.sandboxes.errors import ConfigError, SandyardError
+from sandyard.sandboxes.errors import ConfigError, SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.launch import retried
 from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER
 from sandyard.sandboxes.providers.registry import without_keys
@@ -32,6 +37,13 @@ class _Whereabouts(state.Stored):
     expires: float
 
 
+class SavedFiles(BaseModel):
+    """A thread's sandbox at one moment."""
+
+    snapshot: str | None  # None if it had no sandbox
+    was_lost: bool  # whether its model had yet to be told of a loss
+
+
 class ThreadSandbox:
     """Lives on the background loop. Nothing starts until `session` is called."""
 
@@ -42,7 +54,7 @@ class ThreadSandbox:
             identity["providers"] = without_keys(identity["providers"])
         self.name = f"thread-{state.digest(thread_id, identity)}"
         self._current: Session | None = None
-        self._memory_key = state.digest(thread_id, identity.get("mounts"))
+        self.memory_key = state.digest(thread_id, identity.get("mounts"))
         self._is_news = self._is_closed = False
         self._turn = asyncio.Lock()
         self._opening: asyncio.Task[Session] | None = None
@@ -78,6 +90,42 @@ class ThreadSandbox:
             f"Its files, installed packages and background processes were lost with it.{kept} Recreate what you need."
         )
 
+    async def save_files(self, expires: float) -> SavedFiles:
+        """Take a snapshot if there is a sandbox. None is started."""
+        known = await portal.in_thread(lambda: _Whereabouts.load(self._path()))
+        try:
+            async with named._holding(self.name, self.config) as record:
+                session = await named._attach(self.name, record, env=self.config.env)
+        except SandboxLostError:
+            return SavedFiles(snapshot=None, was_lost=known is not None)
+        try:
+            snapshot = await snapshots.take(session, expires=expires)
+        finally:
+            await session.close()
+        return SavedFiles(snapshot=snapshot.id, was_lost=self._is_unknown(session, known))
+
+    @asynccontextmanager
+    async def returning_to(self, files: SavedFiles) -> AsyncIterator[None]:
+        """Start a sandbox with those files, which takes the present one's place only if the block ends well."""
+        spare, session = _spare(self.name), None
+        await named.destroy(spare, config=self.config)
+        try:
+            if files.snapshot:
+                session = await named.create(spare, self.config, snapshots.require(files.snapshot))
+                await session.close()
+            yield
+            await _exchange(self.name, spare)
+            if not files.was_lost:
+                await (self._remember(session) if session else _forget(self.memory_key))
+        finally:
+            try:
+                await named.destroy(spare, config=self.config)
+            except SandyardError as error:
+                warnings.warn(f"Sandbox {spare} is left until its ttl ends. {error}", SandyardWarning, stacklevel=1)
+
+    def _is_unknown(self, session: Session, known: _Whereabouts | None) -> bool:
+        return known is not None and known.sandboxes.get(self.name) != session.id
+
     async def _open_unless_closed(self) -> Session | None:
         """In a task of its own, so that `close` can cancel the start without cancelling the agent's run."""
         self._opening = asyncio.create_task(self._open())
@@ -97,18 +145,25 @@ class ThreadSandbox:
         except BaseException:
             await session.close()
             raise
-        self._current, self._is_news = session, known is not None and known.sandboxes.get(self.name) != session.id
+        self._current, self._is_news = session, self._is_unknown(session, known)
         return session
 
     async def _remember(self, session: Session) -> None:
-        async with state.locked("thread", self._memory_key):
+        async with state.locked("thread", self.memory_key):
             known = _Whereabouts.load(self._path())
             sandboxes = {**(known.sandboxes if known else {}), self.name: session.id}
             now = _Whereabouts(sandboxes=sandboxes, expires=(session.expires or time.time()) + _REMEMBERED_SECONDS)
             await portal.in_thread(lambda: now.save(self._path()))
 
     def _path(self) -> Path:
-        return state.folder("threads") / f"{self._memory_key}.json"
+        return _whereabouts_path(self.memory_key)
+
+
+async def remove(name: str, memory_key: str, config: Config) -> None:
+    """End a thread's sandbox, so that a later thread of the same id starts afresh, with no notice of a loss."""
+    for each in (name, _spare(name)):
+        await named.destroy(each, config=config)
+    await _forget(memory_key)
 
 
 def folder_name(thread_id: str) -> str:
@@ -121,6 +176,29 @@ def forget_old(now: float) -> None:
     for key, known in _Whereabouts.load_all(folder):
         if known.expires < now:
             (folder / f"{key}.json").unlink(missing_ok=True)
+
+
+async def _exchange(name: str, spare: str) -> None:
+    """Give each name the other's sandbox, or its lack of one. Only the caller uses `spare`, so that needs no lock."""
+    async with named._holding(name) as present:
+        for target, record in ((name, named.Record.load(named._path(spare))), (spare, present)):
+            if record:
+                record.model_copy(update={"name": target}).save(named._path(target))
+            else:
+                named._path(target).unlink(missing_ok=True)
+
+
+async def _forget(memory_key: str) -> None:
+    async with state.locked("thread", memory_key):
+        _whereabouts_path(memory_key).unlink(missing_ok=True)
+
+
+def _whereabouts_path(memory_key: str) -> Path:
+    return state.folder("threads") / f"{folder_name(memory_key)}.json"
+
+
+def _spare(name: str) -> str:
+    return f"{name}-spare"
 
 
 def _for_thread(template: Config, thread_id: str) -> Config:

@@ -1,0 +1,63 @@
+"""What the store holds about each conversation, beside its checkpoints: its turns and its sandboxes."""
+
+import itertools
+from typing import Any
+
+from langgraph.store.base import BaseStore
+from pydantic import BaseModel
+
+from sandyard.sandboxes import snapshots, state
+from sandyard.sandboxes.threads import SavedFiles
+
+_NAMESPACE = ("sandyard", "conversations")
+_PAGE = 500
+
+
+class TurnStart(BaseModel):
+    """How things stood when a turn began, which is how the turn before it left them."""
+
+    time: float
+    message: str | None  # the id of the message that began it
+    checkpoint: str  # one that follows the turn's input
+    files: SavedFiles | None = None
+    why_no_files: str = ""
+
+
+class Entry(BaseModel):
+    """Its version is the database's `FORMAT`."""
+
+    name: str
+    title: str
+    updated: float = 0
+    turns: list[TurnStart] = []
+    settings: dict[str, Any] = {}  # of its latest sandbox
+    sandboxes: dict[str, str] = {}  # every one that it may have had: `ThreadSandbox.memory_key` by name
+
+
+def load(store: BaseStore, name: str) -> Entry | None:
+    item = store.get(_NAMESPACE, state.digest(name))
+    return Entry.model_validate(item.value) if item else None
+
+
+def load_all(store: BaseStore) -> list[Entry]:
+    values = {}
+    for offset in itertools.count(step=_PAGE):
+        page = store.search(_NAMESPACE, limit=_PAGE, offset=offset)
+        values.update({item.key: item.value for item in page})
+        if len(page) < _PAGE:
+            break
+    return [Entry.model_validate(value) for value in values.values()]
+
+
+def save(store: BaseStore, entry: Entry) -> None:
+    store.put(_NAMESPACE, state.digest(entry.name), entry.model_dump(mode="json"), index=False)
+
+
+def delete(store: BaseStore, name: str) -> None:
+    store.delete(_NAMESPACE, state.digest(name))
+
+
+def delete_snapshots(turns: list[TurnStart]) -> None:
+    for turn in turns:
+        if turn.files and turn.files.snapshot and (snapshot := snapshots.find(turn.files.snapshot)):
+            snapshot.delete()

@@ -1,0 +1,138 @@
+"""Lists, shows, removes and rewinds conversations. A conversation is a LangGraph thread, named by its id."""
+
+import builtins
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from langchain_core.messages import AnyMessage
+
+from sandyard.agent import catalog, history
+from sandyard.agent.rewind import KEPT_DAYS, KEPT_TURNS, latest_sandbox
+from sandyard.agent.storage import Storage
+from sandyard.sandboxes import portal, snapshots, state, threads
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import ConfigError, SandyardError
+
+_MAX_NAME = 128
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    title: str  # how its first message begins
+    turns: int
+    updated: float
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A message to the agent, and all that followed until the next."""
+
+    number: int  # from 1
+    started: float
+    can_rewind_to: bool
+    messages: list[AnyMessage]
+
+
+def check_name(name: str) -> str:
+    """Return a name that a person has typed, if it can be shown and typed again."""
+    if not (0 < len(name) <= _MAX_NAME and name.isprintable() and name == name.strip() and name[0] != "-"):
+        raise ConfigError(
+            f"conversation: {name!r:.80} must be 1 to {_MAX_NAME} printable characters, "
+            "with no space at either end and no '-' first"
+        )
+    return name
+
+
+class Conversations:
+    """Usable while an agent is open on the same storage, between its turns."""
+
+    def __init__(self, config: Config, storage: Storage) -> None:
+        self._config, self._checkpointer, self._store = config, storage.checkpointer, storage.store
+
+    def list(self) -> builtins.list[Summary]:
+        """The most recent first."""
+        entries = sorted(catalog.load_all(self._store), key=lambda entry: -entry.updated)
+        return [Summary(entry.name, entry.title, len(entry.turns), entry.updated) for entry in entries]
+
+    def show(self, name: str) -> builtins.list[Turn]:
+        entry = self._require(name)
+        turns = [
+            Turn(number, start.time, number < len(entry.turns) and not _obstacle(entry, number), [])
+            for number, start in enumerate(entry.turns, 1)
+        ]
+        if turns:
+            current, begun_by = turns[0], {start.message: turn for start, turn in zip(entry.turns, turns, strict=True)}
+            for message in history.messages(self._checkpointer, name):
+                current = begun_by.get(message.id, current)
+                current.messages.append(message)
+        return turns
+
+    def remove(self, name: str) -> None:
+        """With its snapshots and every sandbox that it has had. After a failure it is still listed, to try again."""
+        portal.run(self._remove(name))
+
+    def rewind(self, name: str, turn: int) -> None:
+        """Return the history and the sandbox's files to how `turn` left them; 0 is the very beginning.
+
+        Mounts and memories stay as they are, and the sandbox's processes end. Nothing is given up until the earlier
+        files are in a new sandbox and the history has been written.
+        """
+        portal.run(self._rewind(name, turn))
+
+    async def _remove(self, name: str) -> None:
+        async with state.locked("conversation", name):
+            entry = await portal.in_thread(partial(self._require, name))
+            for sandbox, memory_key in entry.sandboxes.items():
+                await threads.remove(sandbox, memory_key, self._config)
+
+            def delete() -> None:
+                catalog.delete_snapshots(entry.turns)
+                self._checkpointer.delete_thread(name)
+                catalog.delete(self._store, name)
+
+            await portal.in_thread(delete)
+
+    async def _rewind(self, name: str, turn: int) -> None:
+        async with state.locked("conversation", name):
+            entry = await portal.in_thread(partial(self._require, name))
+            _check_turn(entry, turn)
+            entry.turns, undone = entry.turns[:turn], entry.turns[turn:]
+            moment, sandbox = undone[0], latest_sandbox(entry, self._config)
+            assert moment.files
+            earlier = await portal.in_thread(partial(history.before_input, self._checkpointer, name, moment.checkpoint))
+            async with sandbox.returning_to(moment.files):
+                await portal.in_thread(partial(history.make_latest, self._checkpointer, name, earlier))
+            # Last, so that a rewind that is cut off can be asked for again.
+            entry.updated, entry.sandboxes[sandbox.name] = time.time(), sandbox.memory_key
+            await portal.in_thread(partial(catalog.save, self._store, entry))
+            await portal.in_thread(partial(catalog.delete_snapshots, undone))
+
+    def _require(self, name: str) -> catalog.Entry:
+        if entry := catalog.load(self._store, name):
+            return entry
+        raise SandyardError(f"There is no conversation named {name!r:.200}. `sandyard conversations ls` lists them")
+
+
+def _check_turn(entry: catalog.Entry, turn: int) -> None:
+    if not entry.turns:
+        raise ConfigError(f"turn: {entry.name!r} has no turn to undo")
+    if not 0 <= turn < len(entry.turns):
+        latest = len(entry.turns)
+        raise ConfigError(f"turn: {entry.name!r} is at turn {latest}, so choose one from 0 to {latest - 1}")
+    if obstacle := _obstacle(entry, turn):
+        raise SandyardError(
+            f"Cannot rewind to turn {turn}: {obstacle}. `sandyard conversations show` marks the turns that can be reached"
+        )
+
+
+def _obstacle(entry: catalog.Entry, turn: int) -> str | None:
+    following = entry.turns[turn]
+    if following.files is None:
+        return f"its files could not be saved ({following.why_no_files})"
+    if following.files.snapshot and not snapshots.find(following.files.snapshot):
+        return (
+            f"its files are gone. They are kept for {KEPT_TURNS} turns and {KEPT_DAYS} days, on the machine that ran it"
+        )
+    return None

@@ -1,0 +1,106 @@
+"""Records, as each turn begins, what is needed to come back to that moment."""
+
+import time
+import warnings
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from langchain.agents.middleware import AgentMiddleware, AgentState, ToolCallRequest
+from langchain_core.messages import AnyMessage
+from langgraph.config import get_config
+from langgraph.runtime import Runtime
+
+from sandyard.agent import catalog
+from sandyard.agent.storage import Storage
+from sandyard.sandboxes import portal, state
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import SandyardError, SandyardWarning
+from sandyard.sandboxes.threads import ThreadSandbox
+
+T = TypeVar("T")
+
+KEPT_TURNS = 10
+KEPT_DAYS = 30
+_TITLE_LENGTH = 60
+
+# What flags and skills can change, so that a later command cannot know it. The rest may hold secrets, and is not kept.
+_KEPT_SETTINGS = {"provider", "image", "limits", "mounts", "network", "workdir", "ttl"}
+
+
+class TurnMiddleware(AgentMiddleware):
+    """It never starts a sandbox, and a snapshot that fails is only a warning."""
+
+    def __init__(self, config: Config, backend: object, storage: Storage) -> None:
+        self._config, self._store = config, storage.store
+
+    def before_agent(self, state: AgentState[Any], runtime: Runtime[None]) -> None:
+        portal.run(self._begin_turn(_thread_id(), state["messages"], runtime))
+
+    async def abefore_agent(self, state: AgentState[Any], runtime: Runtime[None]) -> None:
+        await portal.arun(self._begin_turn(_thread_id(), state["messages"], runtime))
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], T]) -> T:
+        portal.run(self._follow_settings(_thread_id()))
+        return handler(request)
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[T]]) -> T:
+        await portal.arun(self._follow_settings(_thread_id()))
+        return await handler(request)
+
+    async def _begin_turn(self, name: str, messages: list[AnyMessage], runtime: Runtime[None]) -> None:
+        assert runtime.execution_info
+        sandbox = ThreadSandbox(name, self._config)
+        turn = catalog.TurnStart(
+            time=time.time(),
+            message=messages[-1].id if messages else None,
+            checkpoint=runtime.execution_info.checkpoint_id,
+        )
+
+        def record() -> None:
+            entry = catalog.load(self._store, name) or catalog.Entry(name=name, title=_title(messages))
+            entry.turns.append(turn)
+            catalog.delete_snapshots(entry.turns[-KEPT_TURNS - 1 : -KEPT_TURNS])
+            self._save(entry, sandbox)
+
+        async with state.locked("conversation", name):
+            try:
+                turn.files = await sandbox.save_files(expires=time.time() + KEPT_DAYS * 86400)
+            except (SandyardError, OSError) as error:
+                turn.why_no_files = _one_line(str(error))
+                warnings.warn(f"This turn cannot be undone: {turn.why_no_files}", SandyardWarning, stacklevel=1)
+            await portal.in_thread(record)
+
+    async def _follow_settings(self, name: str) -> None:
+        """A paused turn may go on under other settings, and so in another sandbox."""
+        sandbox = ThreadSandbox(name, self._config)
+
+        def record() -> None:
+            if (entry := catalog.load(self._store, name)) and sandbox.name not in entry.sandboxes:
+                self._save(entry, sandbox)
+
+        await portal.in_thread(record)
+
+    def _save(self, entry: catalog.Entry, sandbox: ThreadSandbox) -> None:
+        entry.updated = time.time()
+        entry.sandboxes[sandbox.name] = sandbox.memory_key
+        entry.settings = self._config.model_dump(mode="json", include=_KEPT_SETTINGS, exclude_unset=True)
+        catalog.save(self._store, entry)
+
+
+def latest_sandbox(entry: catalog.Entry, config: Config) -> ThreadSandbox:
+    """The sandbox that the conversation last used, with `config` giving the settings that are not kept."""
+    others = config.model_fields_set - _KEPT_SETTINGS
+    return ThreadSandbox(entry.name, Config(**entry.settings, **{key: getattr(config, key) for key in others}))
+
+
+def _thread_id() -> str:
+    return str(get_config()["configurable"]["thread_id"])
+
+
+def _title(messages: list[AnyMessage]) -> str:
+    return _one_line(messages[-1].text[:_TITLE_LENGTH]) if messages else ""
+
+
+def _one_line(text: str) -> str:
+    """PostgreSQL stores neither NUL nor a lone surrogate."""
+    return "".join(character if character.isprintable() else " " for character in text).strip()

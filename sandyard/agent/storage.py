@@ -1,0 +1,37 @@
+"""Where conversations and memories are kept: SQLite in the state folder, or the PostgreSQL that `database` names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.store.base import BaseStore
+
+from sandyard.agent import sqlite
+from sandyard.sandboxes.agent_settings import AgentSettings
+from sandyard.sandboxes.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Both serve sync and async callers, on any thread or loop."""
+
+    checkpointer: BaseCheckpointSaver[str]
+    store: BaseStore
+
+
+@contextmanager
+def open_storage(settings: AgentSettings) -> Iterator[Storage]:
+    """Create the tables if need be. Any number of processes may do so at once."""
+    if settings.database is None:
+        opening = sqlite.connect()
+    else:
+        if not settings.database.startswith(("postgresql://", "postgres://")):
+            raise ConfigError("agent.database: must start with postgresql://. Leave it out to use SQLite")
+        try:
+            from sandyard.agent import postgres
+        except ImportError as error:
+            raise ConfigError("agent.database: PostgreSQL needs an extra: pip install 'sandyard[postgres]'") from error
+        opening = postgres.connect(settings.database)
+    with opening as (checkpointer, store):
+        yield Storage(checkpointer, store)
