@@ -45,25 +45,25 @@ def create_backend(
             raise ConfigError('scope: "thread" needs a sandbox for each thread, and sandbox= gives one. Leave one out')
         return _around(ThirdPartyScope(sandbox, applicable_config(config, fields)), others)
     config = resolve_config(config, fields)
-    _refuse_hiding(others, config)
+    refuse_hiding(others, config)
     if scope == "thread":
-        return SandyardBackend(_MountAwareBackend(ThreadScope(config), list(others)), others)
+        return SandyardBackend(MountAwareBackend(ThreadScope(config), list(others)), others)
     on_host = open_mounts(config)
-    return SandyardBackend(_MountAwareBackend(SharedScope(Sandbox.start(config), on_host), list(others)), others)
+    return SandyardBackend(MountAwareBackend(SharedScope(Sandbox.start(config), on_host), list(others)), others)
 
 
 def _around(scope: ThirdPartyScope, others: Mapping[str, BackendProtocol]) -> "SandyardBackend":
-    portal.run(scope.open(lambda config: _refuse_hiding(others, config)), undo=lambda _: scope.aclose())
+    portal.run(scope.open(lambda config: refuse_hiding(others, config)), undo=lambda _: scope.aclose())
     return SandyardBackend(ThirdPartyBackend(scope, list(others)), others)
 
 
-def _refuse_hiding(prefixes: Collection[str], config: Config) -> None:
+def refuse_hiding(prefixes: Collection[str], config: Config) -> None:
     for point in (config.workdir, *config.mounts):
         if prefix := innermost(prefixes, point):
             raise ConfigError(f"routes: {prefix} would hide {point} from the file tools. Give it another prefix")
 
 
-class _MountAwareBackend(SandboxBackend):
+class MountAwareBackend(SandboxBackend):
     def __init__(self, scope: Scope, hidden: list[str]) -> None:
         self._scope, self._hidden = scope, hidden
 

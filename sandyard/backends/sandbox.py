@@ -1,7 +1,7 @@
 """A sandbox as a backend."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from deepagents.backends.protocol import ExecuteResponse
@@ -18,6 +18,7 @@ from sandyard.sandboxes.errors import SandyardError
 from sandyard.sandboxes.guest.search import SYSTEM_FOLDERS
 from sandyard.sandboxes.limits import explain_limit, explain_truncation
 from sandyard.sandboxes.portal import blocking, on_loop
+from sandyard.sandboxes.results import Chunk
 from sandyard.sandboxes.sandbox import Sandbox
 
 T = TypeVar("T")
@@ -52,7 +53,9 @@ class SandboxBackend(FileTools, BaseSandbox, Closing):
         try:
             tenant = self._scope.tenant()
             async with tenant.using() as box:
-                result = await run_command(box._session, command, timeout=timeout or None, merge=True)
+                result = await run_command(
+                    box._session, command, timeout=timeout or None, on_output=self._watcher(), merge=True
+                )
             news = await tenant.take_notice()
         except FAILURES as error:
             return failed_execution(error)
@@ -66,6 +69,10 @@ class SandboxBackend(FileTools, BaseSandbox, Closing):
     @on_loop
     async def aclose(self) -> None:
         await self._scope.aclose()
+
+    def _watcher(self) -> Callable[[Chunk], object] | None:
+        """Who gets the output of the command that is about to run, as it comes."""
+        return None
 
     async def _box(self, thread_id: object = None) -> Sandbox:
         async with self._scope.tenant(thread_id).using() as box:

@@ -70,17 +70,17 @@ class SharedScope:
 class ThreadScope:
     def __init__(self, config: Config) -> None:
         self.id, self.config = f"threads-{secrets.token_hex(8)}", config
-        self._threads: dict[str, _Thread] = {}
+        self._threads: dict[str, ThreadTenant] = {}
         self._is_closed = False
 
     def tenant(self, thread_id: object = None) -> Tenant:
         if self._is_closed:
             raise SandyardError(CLOSED)
-        key = _running_thread() if thread_id is None else str(thread_id)
+        key = running_thread() if thread_id is None else str(thread_id)
         if key not in self._threads:
             # Dropping a thread closes its connection. Its sandbox stays, and is found again when it is next needed.
             self._threads = {other: thread for other, thread in self._threads.items() if not thread.is_idle()}
-            self._threads[key] = _Thread(ThreadSandbox(key, self.config))
+            self._threads[key] = ThreadTenant(ThreadSandbox(key, self.config))
         self._threads[key].last_used = time.monotonic()
         return self._threads[key]
 
@@ -90,7 +90,7 @@ class ThreadScope:
         await asyncio.gather(*(thread.disconnect() for thread in threads))
 
 
-class _Thread:
+class ThreadTenant:
     def __init__(self, sandbox: ThreadSandbox) -> None:
         self.trail = Trail(None, sandbox.name, sandbox.config.provider, sandbox.config.env.values())
         self.mounts = open_mounts(sandbox.config)
@@ -140,7 +140,7 @@ def open_mounts(config: Config) -> dict[str, HostFiles]:
     return {point: HostFiles(Tree(str(mount.source), point, real, mount.read_only)) for point, mount in real.items()}
 
 
-def _running_thread() -> str:
+def running_thread() -> str:
     try:
         thread_id = get_config().get("configurable", {}).get("thread_id")
     except RuntimeError:  # No graph is running.

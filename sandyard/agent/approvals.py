@@ -1,0 +1,15 @@
+"""Which tool calls wait for a person."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sandyard.agent.jobs import START_JOB
+
+
+def pauses(approve: Iterable[str], interrupt_on: Mapping[str, Any] | None) -> dict[str, Any]:
+    """An `interrupt_on` for deepagents. The one given can refine what `approve` asks for, but never lift it."""
+    rules = {name: {"allowed_decisions": ["approve", "edit", "reject"]} for name in approve}
+    rules.update((name, rule) for name, rule in (interrupt_on or {}).items() if rule)
+    if "execute" in rules:
+        rules.setdefault(START_JOB, rules["execute"])
+    return rules

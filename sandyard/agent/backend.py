@@ -1,0 +1,55 @@
+"""The agent's backend: that of `create_backend(scope="thread")`, with live output and commands that end in time."""
+
+import asyncio
+import posixpath
+from collections.abc import Callable, Mapping
+
+from deepagents.backends.protocol import BackendProtocol, ExecuteResponse, LsResult
+from langgraph.config import get_stream_writer
+
+from sandyard.agent.budget import OUT_OF_TIME, seconds_left
+from sandyard.agent.scope import AgentScope
+from sandyard.agent.skills import SKILLS
+from sandyard.backends.composite import MountAwareBackend, SandyardBackend, refuse_hiding
+from sandyard.backends.sandbox import failed_execution
+from sandyard.sandboxes.errors import SandyardError
+from sandyard.sandboxes.portal import blocking, on_loop
+from sandyard.sandboxes.results import Chunk
+
+
+def agent_backend(scope: AgentScope, routes: Mapping[str, BackendProtocol]) -> SandyardBackend:
+    refuse_hiding(routes, scope.config)
+    return SandyardBackend(_AgentBackend(scope, list(routes)), routes)
+
+
+class _AgentBackend(MountAwareBackend):
+    @on_loop
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        try:
+            async with asyncio.timeout(seconds_left.get()):
+                return await super().aexecute(command, timeout=timeout)
+        except TimeoutError:
+            return failed_execution(SandyardError(OUT_OF_TIME))
+
+    async def als(self, path: str) -> LsResult:
+        """Skills that are mounted one by one are listed from the settings: no sandbox starts, and none can add one."""
+        mounts = self._scope.config.mounts
+        if self._scope.config.agent.skills and self._absolute(path) == SKILLS and SKILLS not in mounts:
+            return LsResult(entries=[{"path": at, "is_dir": True} for at in mounts if posixpath.dirname(at) == SKILLS])
+        return await super().als(path)
+
+    execute = blocking(aexecute)
+    ls = blocking(als)
+
+    def _watcher(self) -> Callable[[Chunk], object]:
+        """The stream queues without bound, so it gets no more of a command than `limits.output`."""
+        write, room = get_stream_writer(), self._scope.config.limits.output
+
+        def watch(chunk: Chunk) -> None:
+            nonlocal room
+            if room >= 0 and chunk.text:
+                ending = "\n[... the rest is not shown live ...]\n" if len(chunk.text) > room else ""
+                write({"type": "output", "text": chunk.text[:room] + ending})
+                room -= len(chunk.text)
+
+        return watch

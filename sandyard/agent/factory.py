@@ -1,0 +1,110 @@
+"""`create_sandbox_agent`: what an agent needs, opened in order and closed however the run ends."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+
+from sandyard.agent.backend import agent_backend
+from sandyard.agent.graph import Graph, build_graph
+from sandyard.agent.memory import memory_backend
+from sandyard.agent.models import load_model
+from sandyard.agent.recording import LastingTurns
+from sandyard.agent.scope import AgentScope
+from sandyard.agent.skills import with_skills
+from sandyard.agent.storage import Storage, open_storage
+from sandyard.agent.tools import load_tools
+from sandyard.backends.composite import SandyardBackend
+from sandyard.sandboxes import mounts, portal
+from sandyard.sandboxes.config import Config, resolve_config
+from sandyard.sandboxes.errors import ConfigError, SandyardError
+
+
+def create_sandbox_agent(
+    model: str | BaseChatModel | None = None, config: Config | None = None, **create_deep_agent_arguments: Any
+) -> "SandboxAgent":
+    """Return a context manager, sync and async, that yields a compiled deep agent whose code runs in a sandbox.
+
+    Each thread has its own sandbox and history, which later processes find again. A run that names no thread uses
+    one that ends with the block. The arguments add to what `config.agent` sets. Entering starts no sandbox, and raises
+    `ConfigError` for a bad setting or a missing key.
+    """
+    if "backend" in create_deep_agent_arguments:
+        raise ConfigError("backend: this agent makes its own. For another, use create_deep_agent with create_backend")
+    return SandboxAgent(model, config, create_deep_agent_arguments)
+
+
+class SandboxAgent:
+    """Its attributes are set on entry."""
+
+    graph: Graph
+    backend: SandyardBackend
+    config: Config
+    storage: Storage
+    mcp: Any = None
+    throwaway_thread: str
+
+    def __init__(self, model: str | BaseChatModel | None, config: Config | None, arguments: dict[str, Any]) -> None:
+        self._model, self._config, self._arguments = model, config, arguments
+        self._opened: ExitStack | None = None
+
+    def __enter__(self) -> Graph:
+        if self._opened:
+            raise SandyardError("This agent is open already. Use its graph, or create another")
+        with ExitStack() as stack:
+            self._open(stack)
+            self._opened = stack.pop_all()
+        return self.graph
+
+    def __exit__(self, *exception: object) -> None:
+        opened, self._opened = self._opened, None
+        if opened:
+            opened.close()
+
+    async def __aenter__(self) -> Graph:
+        try:
+            return await portal.arun(portal.in_thread(self.__enter__))
+        except Exception:
+            raise
+        except BaseException:  # A cancellation waits for the thread, which may have succeeded.
+            await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *exception: object) -> None:
+        await portal.arun(portal.in_thread(self.__exit__))
+
+    def _open(self, stack: ExitStack) -> None:
+        self.config = config = with_skills(resolve_config(self._config, {}))
+        model = load_model(self._model, config.agent)
+        _check_mounts(config)
+        tools = [*load_tools(config), *(self._arguments.get("tools") or ())]
+        self.storage = storage = self._open_storage(stack)
+        if config.agent.mcp:
+            from sandyard.agent import mcp
+
+            self.mcp = stack.enter_context(mcp.connect(config.agent.mcp))
+            tools += self.mcp.tools
+        scope = AgentScope(config)
+        self.throwaway_thread = scope.throwaway_thread
+        routes = {"/memories": memory_backend(config.agent, storage.store)}
+        self.backend = stack.enter_context(agent_backend(scope, routes))
+        ours = {"tools": tools, "backend": self.backend, "checkpointer": storage.checkpointer, "store": storage.store}
+        recorders = [LastingTurns(config, self.backend, storage)] if storage.checkpointer else []
+        self.graph = build_graph(model, scope, recorders, {**self._arguments, **ours})
+        if storage.checkpointer:
+            stack.callback(storage.checkpointer.delete_thread, scope.throwaway_thread)
+
+    def _open_storage(self, stack: ExitStack) -> Storage:
+        """The database is opened only for what the caller has not brought."""
+        checkpointer, store = self._arguments.get("checkpointer"), self._arguments.get("store")
+        if checkpointer is None or store is None:
+            ours = stack.enter_context(open_storage(self.config.agent))
+            checkpointer = ours.checkpointer if checkpointer is None else checkpointer
+            store = ours.store if store is None else store
+        return Storage(checkpointer, store)
+
+
+def _check_mounts(config: Config) -> None:
+    """Found at a sandbox's first use, an unsafe mount would be an error that only the model sees."""
+    shared = {at: mount for at, mount in config.mounts.items() if mounts.THREAD_PLACEHOLDER not in str(mount.source)}
+    mounts.prepare(config.model_copy(update={"mounts": shared}))

@@ -1,0 +1,74 @@
+"""From the name of a model to LangChain's client for it."""
+
+import os
+from typing import Any
+
+from deepagents.profiles.provider.provider_profiles import apply_provider_profile
+from langchain.chat_models import init_chat_model
+from langchain_core.language_models import BaseChatModel
+
+from sandyard.sandboxes.agent_settings import AgentSettings
+from sandyard.sandboxes.config_sources import read_dotenv
+from sandyard.sandboxes.errors import ConfigError
+
+_RETRIES = 6  # The clients back off by themselves, and heed Retry-After.
+_KEY_VARIABLES = {
+    "azure_openai": "AZURE_OPENAI_API_KEY",
+    "google_genai": "GOOGLE_API_KEY",
+    "mistralai": "MISTRAL_API_KEY",
+    **{
+        provider: f"{provider.upper()}_API_KEY"
+        for provider in ("anthropic", "deepseek", "fireworks", "groq", "openai", "openrouter", "together", "xai")
+    },
+}
+
+
+def load_model(model: str | BaseChatModel | None, settings: AgentSettings) -> BaseChatModel:
+    """`None` means the configured model. Sends nothing, and raises `ConfigError` if a key or a package is missing."""
+    if isinstance(model, BaseChatModel):
+        return model
+    name = model or settings.model
+    if not name:
+        raise ConfigError('agent.model: none is set. Put model = "provider:name" under [agent] in sandyard.toml')
+    if settings.base_url:
+        return _at_endpoint(name, settings.base_url, settings.api_key_env)
+    provider, _, bare_name = name.partition(":")
+    if not bare_name:
+        raise ConfigError(f'agent.model: write {name!r} as "provider:name", or set base_url to its endpoint')
+    # api_key_env goes with the configured model. Another provider must not be sent that key.
+    is_configured_provider = (settings.model or name).startswith(f"{provider}:")
+    variable = (is_configured_provider and settings.api_key_env) or _KEY_VARIABLES.get(provider)
+    options: dict[str, Any] = {"api_key": _require_key(variable, name), "max_retries": _RETRIES} if variable else {}
+    if base_url := _variable(f"{provider.upper()}_BASE_URL"):
+        options["base_url"] = base_url
+    try:
+        client: BaseChatModel = init_chat_model(
+            bare_name, model_provider=provider, **apply_provider_profile(name, options)
+        )
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"agent.model: cannot load {name!r}. {error}") from error
+    return client
+
+
+def _at_endpoint(name: str, base_url: str, variable: str | None) -> BaseChatModel:
+    if not base_url.startswith(("http://", "https://")):
+        raise ConfigError('agent.base_url: must start with http:// or https://, as in "https://example.com/v1"')
+    return init_chat_model(
+        name.removeprefix("openai:"),
+        model_provider="openai",
+        base_url=base_url,
+        # Given no key, the client would send OPENAI_API_KEY to someone else's endpoint.
+        api_key=_require_key(variable, name) if variable else "none",
+        max_retries=_RETRIES,
+        use_responses_api=False,
+    )
+
+
+def _require_key(variable: str, model: str) -> str:
+    if key := _variable(variable):
+        return key
+    raise ConfigError(f"agent.model: {model} needs a key. Set {variable} in the environment or in .env")
+
+
+def _variable(name: str) -> str:
+    return (os.environ.get(name) or read_dotenv().get(name) or "").strip()

@@ -1,0 +1,39 @@
+"""Relative paths in file tools, made to mean what they mean to the shell."""
+
+import posixpath
+from typing import Any
+
+from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+from langchain_core.messages import AIMessage
+
+from sandyard.agent.shaping import AsyncCallModel, CallModel
+
+_PATH_ARGUMENTS = {
+    **dict.fromkeys(("read_file", "write_file", "edit_file", "delete"), "file_path"),
+    **dict.fromkeys(("ls", "glob", "grep"), "path"),
+}
+
+
+class RelativePathsMiddleware(AgentMiddleware[Any, Any]):
+    """Makes a file tool's `job.py` mean `workdir/job.py`, where deepagents alone would take `/job.py`.
+
+    The model's own message is corrected, so approvals and `permissions=` judge the path that will be used.
+    """
+
+    def __init__(self, workdir: str = "/workspace") -> None:
+        self._workdir = workdir
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: CallModel) -> ModelResponse[Any]:
+        return self._resolved(handler(request))
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: AsyncCallModel) -> ModelResponse[Any]:
+        return self._resolved(await handler(request))
+
+    def _resolved(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
+        for call in (call for each in response.result if isinstance(each, AIMessage) for call in each.tool_calls):
+            if argument := _PATH_ARGUMENTS.get(call["name"]):
+                path = call["args"].get(argument)
+                # deepagents refuses "~", which is better than a folder of that name.
+                if isinstance(path, str) and path and not path.startswith(("/", "~")):
+                    call["args"] = {**call["args"], argument: posixpath.normpath(posixpath.join(self._workdir, path))}
+        return response

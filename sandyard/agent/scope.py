@@ -1,0 +1,119 @@
+"""The sandboxes of an agent: one for each lasting thread, one for the throw-away thread, and forks of either."""
+
+import asyncio
+import contextvars
+import secrets
+import time
+from contextlib import suppress
+
+from sandyard.backends.scopes import Tenant, ThreadScope, ThreadTenant, running_thread
+from sandyard.sandboxes import named, snapshots, state
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import SandboxLostError, SandyardError
+from sandyard.sandboxes.launch import launch
+from sandyard.sandboxes.session import Session
+from sandyard.sandboxes.threads import CLOSED, ThreadSandbox
+
+_THROWAWAY = "-throwaway-"  # No conversation's name starts with "-".
+_SNAPSHOT_SECONDS = 3600  # after which one that a killed process left behind is swept
+
+# The `task` call that is running, if its sub-agent is isolated.
+isolated_call: contextvars.ContextVar[str | None] = contextvars.ContextVar("isolated_call", default=None)
+
+
+def is_lasting(thread: str) -> bool:
+    return not thread.startswith(_THROWAWAY)
+
+
+class AgentScope(ThreadScope):
+    """Lives on the background loop."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.throwaway_thread = _THROWAWAY + secrets.token_hex(8)
+        self._held: dict[tuple[str, str | None], ThreadTenant] = {}  # by thread and call; never dropped for being idle
+
+    def tenant(self, thread_id: object = None) -> Tenant:
+        if thread_id is None:
+            return self._tenant(running_thread(), isolated_call.get())
+        return self._tenant(str(thread_id), None)
+
+    async def end_fork(self, thread: str, call: str) -> None:
+        if fork := self._held.pop((thread, call), None):
+            await fork.disconnect()
+        if is_lasting(thread):
+            await named.destroy(self._fork_name(thread, call), config=self.config)
+
+    async def end_forks(self, thread: str) -> None:
+        """End those of sub-agents that were paused or killed, and never went on."""
+        for owner, call in list(self._held):
+            if owner == thread and call:
+                await self.end_fork(thread, call)
+        await destroy_forks(ThreadSandbox(thread, self.config).name, self.config)
+
+    async def aclose(self) -> None:
+        held, self._held = self._held.values(), {}
+        await asyncio.gather(super().aclose(), *(tenant.disconnect() for tenant in held))
+
+    def _tenant(self, thread: str, call: str | None) -> Tenant:
+        if is_lasting(thread) and not call:
+            return super().tenant(thread)
+        if self._is_closed:
+            raise SandyardError(CLOSED)
+        if (thread, call) not in self._held:
+            sandbox = _Fork(thread, self, call) if call else _Unnamed(thread, self.config)
+            self._held[thread, call] = ThreadTenant(sandbox)
+        return self._held[thread, call]
+
+    def _fork_name(self, thread: str, call: str) -> str:
+        return _fork_prefix(ThreadSandbox(thread, self.config).name) + state.digest(call)[:16]
+
+
+async def destroy_forks(sandbox_name: str, config: Config) -> None:
+    """Destroy every fork of a thread's sandbox."""
+    for record in list(named.records()):
+        if record.name.startswith(_fork_prefix(sandbox_name)):
+            await named.destroy(record.name, config=config)
+
+
+def _fork_prefix(sandbox_name: str) -> str:
+    return f"fork-{state.digest(sandbox_name)[:16]}-"
+
+
+class _Unnamed(ThreadSandbox):
+    """It ends with its connection, and so with this process. Nothing about it is stored."""
+
+    async def _open(self) -> Session:
+        session = await self._start()
+        self._is_news = self._current is not None and self._current.id != session.id
+        self._current = session
+        return session
+
+    async def _start(self) -> Session:
+        return await launch(self.config)
+
+    async def _remember(self, session: Session) -> None:
+        """No later process will look for it."""
+
+
+class _Fork(_Unnamed):
+    """A copy of a thread's sandbox, made at first use. A lasting thread's has a name, to outlast a pause."""
+
+    def __init__(self, thread: str, scope: AgentScope, call: str) -> None:
+        super().__init__(thread, scope.config)
+        self.name = scope._fork_name(thread, call)
+        self._thread, self._scope = thread, scope
+
+    async def _start(self) -> Session:
+        if is_lasting(self._thread):
+            with suppress(SandboxLostError):
+                async with named._holding(self.name, self.config) as record:
+                    return await named._attach(self.name, record, env=self.config.env)
+        async with self._scope.tenant(self._thread).using() as original:
+            snapshot = await snapshots.take(original._session, expires=time.time() + _SNAPSHOT_SECONDS)
+        try:
+            if is_lasting(self._thread):
+                return await named.create(self.name, self.config, snapshot)
+            return await launch(self.config, snapshot)
+        finally:
+            await snapshot.adelete()

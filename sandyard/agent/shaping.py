@@ -1,0 +1,40 @@
+"""The base of middleware that changes a request or refuses a call, written once for sync and async runs."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
+from langchain_core.messages import ToolMessage
+from langgraph.types import Command
+
+ToolResult = ToolMessage | Command[Any]
+CallModel = Callable[[ModelRequest[Any]], ModelResponse[Any]]
+AsyncCallModel = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
+CallTool = Callable[[ToolCallRequest], ToolResult]
+AsyncCallTool = Callable[[ToolCallRequest], Awaitable[ToolResult]]
+
+
+def failed_call(request: ToolCallRequest, why: str) -> ToolMessage:
+    call = request.tool_call
+    return ToolMessage(f"Error: {why}", name=call["name"], tool_call_id=call["id"], status="error")
+
+
+class Shaping(AgentMiddleware[Any, Any]):
+    def shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+        return request
+
+    def refusal(self, request: ToolCallRequest) -> str | None:
+        """Why this call must not run, in words for the model."""
+        return None
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: CallModel) -> ModelResponse[Any]:
+        return handler(self.shape(request))
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: AsyncCallModel) -> ModelResponse[Any]:
+        return await handler(self.shape(request))
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: CallTool) -> ToolResult:
+        return failed_call(request, why) if (why := self.refusal(request)) else handler(request)
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncCallTool) -> ToolResult:
+        return failed_call(request, why) if (why := self.refusal(request)) else await handler(request)

@@ -1,0 +1,105 @@
+"""Middleware for delegation: forks for isolated sub-agents, and limits on who has which tool."""
+
+from collections.abc import Collection
+from typing import Any
+
+from deepagents.middleware.subagents import GENERAL_PURPOSE_SUBAGENT
+from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
+from langchain_core.tools import BaseTool
+from langgraph.errors import GraphBubbleUp
+
+from sandyard.agent.scope import AgentScope, isolated_call
+from sandyard.agent.shaping import AsyncCallTool, CallTool, Shaping, ToolResult
+from sandyard.agent.tools import tool_name
+from sandyard.backends.scopes import running_thread
+from sandyard.sandboxes import portal
+
+GENERAL_PURPOSE = GENERAL_PURPOSE_SUBAGENT["name"]
+
+
+class Isolation(AgentMiddleware[Any, Any]):
+    """Gives each call of these sub-agents a fork. It ends with the call, but outlasts a pause for approval."""
+
+    def __init__(self, scope: AgentScope, names: Collection[str]) -> None:
+        self._scope, self._names = scope, list(names)
+
+    def before_agent(self, state: Any, runtime: Any) -> None:
+        portal.run(self._scope.end_forks(running_thread()))
+
+    async def abefore_agent(self, state: Any, runtime: Any) -> None:
+        await portal.arun(self._scope.end_forks(running_thread()))
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: CallTool) -> ToolResult:
+        if not (call := self._isolated_call(request)):
+            return handler(request)
+        token, is_paused = isolated_call.set(call), False
+        try:
+            return handler(request)
+        except GraphBubbleUp:
+            is_paused = True
+            raise
+        finally:
+            isolated_call.reset(token)
+            if not is_paused:
+                portal.run(self._scope.end_fork(running_thread(), call))
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncCallTool) -> ToolResult:
+        if not (call := self._isolated_call(request)):
+            return await handler(request)
+        token, is_paused = isolated_call.set(call), False
+        try:
+            return await handler(request)
+        except GraphBubbleUp:
+            is_paused = True
+            raise
+        finally:
+            isolated_call.reset(token)
+            if not is_paused:
+                await portal.arun(self._scope.end_fork(running_thread(), call))
+
+    def _isolated_call(self, request: ToolCallRequest) -> str | None:
+        """A name for the call that is the same when it is resumed. Some models give all their calls one id."""
+        call = request.tool_call
+        # A reviewer's edit is applied further in, and may choose another sub-agent.
+        action = request.state.get("hitl_edited_tool_calls", {}).get(call["id"], call)
+        if action["name"] == "task" and action["args"].get("subagent_type") in self._names:
+            return f"{request.runtime.config['configurable']['checkpoint_ns']} {call['id']}"
+        return None
+
+
+class OnlyTools(Shaping):
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+        return request.override(tools=[tool for tool in request.tools if tool_name(tool) in self._names])
+
+    def refusal(self, request: ToolCallRequest) -> str | None:
+        if request.tool_call["name"] in self._names:
+            return None
+        return f"You do not have that tool. Yours are: {', '.join(self._names) or 'none'}"
+
+
+class WithoutGeneralPurpose(Shaping):
+    """deepagents' own switch is a profile, which would hold for every agent in the process that uses the model."""
+
+    def __init__(self, others: Collection[str]) -> None:
+        self._others = list(others)
+
+    def shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+        tools: list[BaseTool | dict[str, Any]] = []
+        for tool in request.tools:
+            if not (isinstance(tool, BaseTool) and tool.name == "task"):
+                tools.append(tool)
+            elif self._others:
+                entries = tuple(f"- {name}:" for name in self._others)
+                lines = tool.description.splitlines()
+                kept = [line for line in lines if GENERAL_PURPOSE not in line or line.startswith(entries)]
+                tools.append(tool.model_copy(update={"description": "\n".join(kept)}))
+        return request.override(tools=tools)
+
+    def refusal(self, request: ToolCallRequest) -> str | None:
+        call = request.tool_call
+        if call["name"] == "task" and call["args"].get("subagent_type") not in self._others:
+            return f"There is no such sub-agent. Sub-agents: {', '.join(self._others) or 'none'}"
+        return None
