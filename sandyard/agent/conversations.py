@@ -123,7 +123,7 @@ def _check_turn(entry: catalog.Entry, turn: int) -> None:
         raise ConfigError(f"turn: {entry.name!r} is at turn {latest}, so choose one from 0 to {latest - 1}")
     if obstacle := _obstacle(entry, turn):
         raise SandyardError(
-            f"Cannot rewind to turn {turn}: {obstacle}. `sandyard conversations show` marks the turns that can be reached"
+            f"Cannot rewind to turn {turn}: {obstacle}. `sandyard conversations show` marks those within reach"
         )
 
 

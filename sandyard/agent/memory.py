@@ -1,9 +1,10 @@
 """`/memories/`: files in the LangGraph store, which every conversation of one user shares."""
 
 import getpass
+import re
 
 from deepagents.backends import StoreBackend
-from deepagents.backends.protocol import BackendProtocol
+from deepagents.backends.protocol import BackendProtocol, EditResult, ReadResult, WriteResult
 from langgraph.config import get_config
 from langgraph.store.base import BaseStore
 
@@ -17,11 +18,36 @@ PROMPT = (
     "reach them: commands do not."
 )
 
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_REFUSAL = "Error: the name and the text of a memory cannot hold NUL or a lone surrogate. Leave those out"
+
 
 def memory_backend(settings: AgentSettings, store: BaseStore | None) -> BackendProtocol:
     """The user is the run's `user_id`, or else `settings.user`, or else the login name."""
     # A digest, since a namespace allows few characters and gives some of them a meaning.
-    return StoreBackend(store=store, namespace=lambda _: ("sandyard", "memories", state.digest(_user(settings))))
+    return _Memories(store=store, namespace=lambda _: ("sandyard", "memories", state.digest(_user(settings))))
+
+
+class _Memories(StoreBackend):
+    """Refuses what a database would raise an error for, since that would end the run."""
+
+    def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> ReadResult:
+        if _UNSTORABLE.search(file_path):
+            return ReadResult(error=_REFUSAL)
+        return super().read(file_path, offset, limit)
+
+    def write(self, file_path: str, content: str) -> WriteResult:
+        if _UNSTORABLE.search(file_path + content):
+            return WriteResult(error=_REFUSAL)
+        return super().write(file_path, content)
+
+    def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> EditResult:
+        if _UNSTORABLE.search(file_path + new_string):
+            return EditResult(error=_REFUSAL)
+        return super().edit(file_path, old_string, new_string, replace_all)
+
+    # The protocol's own call the methods above, in a thread.
+    aread, awrite, aedit = BackendProtocol.aread, BackendProtocol.awrite, BackendProtocol.aedit
 
 
 def _user(settings: AgentSettings) -> str:

@@ -1,0 +1,129 @@
+"""`sandyard conversations`: what the agent has been asked, and the way back to an earlier turn."""
+
+import json
+import textwrap
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sandyard import Config, SandyardError
+from sandyard.cli import messages
+from sandyard.cli.escapes import plain
+from sandyard.cli.options import ConfigOption
+from sandyard.cli.times import rough_duration
+
+if TYPE_CHECKING:
+    from sandyard.agent.conversations import Conversations, Summary
+
+app = typer.Typer(help="List, show, remove and rewind conversations.", no_args_is_help=True, rich_markup_mode=None)
+
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="The conversation's name.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print a JSON array instead.")]
+
+_SPEAKERS = {"human": "user", "ai": "agent"}
+_TOOL_TEXT_LENGTH = 500
+
+
+@app.command()
+def ls(as_json: _Json = False, config: ConfigOption = None) -> None:
+    """List the conversations, the most recent first."""
+    with _opened(config) as conversations:
+        found = conversations.list()
+        messages.show([json.dumps([asdict(each) for each in found])] if as_json else _table(found))
+
+
+@app.command()
+def show(name: _Name, as_json: _Json = False, config: ConfigOption = None) -> None:
+    """Print a conversation, turn by turn.
+
+    Long tool calls and results are cut short, except with --json.
+    """
+    with _opened(config) as conversations:
+        turns = [{**vars(turn), "messages": list(map(_fields, turn.messages))} for turn in conversations.show(name)]
+        messages.show([json.dumps(turns)] if as_json else (line for turn in turns for line in _lines(turn)))
+
+
+@app.command()
+def rm(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The conversations' names.")],
+    config: ConfigOption = None,
+) -> None:
+    """Remove conversations, with their sandboxes and snapshots.
+
+    Mounts and memories stay. Exits 1 if one could not be removed, after trying the rest.
+    """
+    exit_code = 0
+    with _opened(config) as conversations:
+        for name in dict.fromkeys(names):
+            try:
+                conversations.remove(name)
+            except SandyardError as error:
+                messages.say(str(error))
+                exit_code = 1
+    raise typer.Exit(exit_code)
+
+
+@app.command()
+def rewind(
+    name: _Name,
+    turn: Annotated[int, typer.Argument(metavar="TURN", help="The last turn to keep; 0 keeps none.")],
+    config: ConfigOption = None,
+) -> None:
+    """Return a conversation and its sandbox's files to the end of an earlier turn.
+
+    Mounts and memories stay as they are. The sandbox's processes end.
+    """
+    with _opened(config) as conversations:
+        conversations.rewind(name, turn)
+        messages.say(f"{name} is back at {f'the end of turn {turn}' if turn else 'its beginning'}")
+
+
+@contextmanager
+def _opened(path: Path | None) -> Iterator["Conversations"]:
+    with messages.reporting_failures():
+        config = Config.load(path)
+
+        from sandyard.agent.conversations import Conversations
+        from sandyard.agent.storage import open_storage
+
+        with open_storage(config.agent) as storage:
+            yield Conversations(config, storage)
+
+
+def _table(found: list["Summary"]) -> Iterator[str]:
+    rows = [("NAME", "TURNS", "CHANGED", "FIRST MESSAGE")]
+    rows += [(each.name, str(each.turns), _ago(each.updated), each.title) for each in found]
+    width = max(len(row[0]) for row in rows)
+    return (f"{name:{width}}  {turns:5}  {changed:10}  {title}".rstrip() for name, turns, changed, title in rows)
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    calls = [{"name": call["name"], "arguments": call["args"]} for call in getattr(message, "tool_calls", ())]
+    return {"role": _SPEAKERS.get(message.type, message.type), "text": str(message.text), "tool_calls": calls}
+
+
+def _lines(turn: dict[str, Any]) -> Iterator[str]:
+    yield f"Turn {turn['number']}, {_ago(turn['started'])}{' (can rewind to its end)' if turn['can_rewind_to'] else ''}"
+    for message in turn["messages"]:
+        if text := message["text"].rstrip():
+            yield _said(message["role"], _shortened(text) if message["role"] == "tool" else text)
+        for call in message["tool_calls"]:
+            yield _said("call", _shortened(f"{call['name']} {json.dumps(call['arguments'], ensure_ascii=False)}"))
+
+
+def _said(speaker: str, text: str) -> str:
+    """Further lines are indented, so that no text can pass for another speaker's."""
+    return f"  {speaker + ':':<6} {textwrap.indent(plain(text), ' ' * 9).lstrip(' ')}"
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _TOOL_TEXT_LENGTH else f"{text[:_TOOL_TEXT_LENGTH]}..."
+
+
+def _ago(moment: float) -> str:
+    return f"{rough_duration(time.time() - moment)} ago"
