@@ -17,7 +17,9 @@ from sandyard.cli.streams import fill_closed_streams
 __all__ = ["main"]
 
 # Each is a module with a function of the same name, and with a `Parser` if it reads its arguments in its own way.
-_SUBCOMMANDS = ("run", "batch", "doctor", "create", "exec", "shell", "cp", "ls", "rm", "gc", "log")
+# One that has subcommands of its own has an `app` instead.
+_SANDBOX_COMMANDS = ("run", "batch", "doctor", "create", "exec", "shell", "cp", "ls", "rm", "gc", "log")
+_SUBCOMMANDS = (*_SANDBOX_COMMANDS, "agent", "chat", "acp", "conversations")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -44,5 +46,8 @@ def main() -> None:
     chosen = [name for name in sys.argv[1:2] if name in _SUBCOMMANDS]
     for name in chosen or _SUBCOMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")
-        app.command(cls=getattr(module, "Parser", None))(getattr(module, name))
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(cls=getattr(module, "Parser", None))(getattr(module, name))
     app(prog_name="sandyard")

@@ -41,11 +41,12 @@ def load_config(
     timeout: str | None = None,
     memory: str | None = None,
     ttl: str | None = None,
+    model: str | None = None,
 ) -> Config:
     """Return the configuration in force, with the flags that were given laid over it."""
     config = Config.load(path)
     settings = {"provider": provider, "image": image, "limits.timeout": timeout, "limits.memory": memory, "ttl": ttl}
-    for key, value in settings.items():
+    for key, value in {**settings, "agent.model": model}.items():
         if value is not None:
             config = _with_flag(config, key, value)
     mount_flags = [*(mounts or ()), *([] if data is None else [f"{data}:/data"])]

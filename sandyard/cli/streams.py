@@ -4,7 +4,8 @@ import asyncio
 import os
 import select
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from typing import Self, TextIO
 
 from sandyard import Chunk
@@ -18,6 +19,18 @@ def fill_closed_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
+@contextmanager
+def reserved_stdout() -> Iterator[TextIO]:
+    """Yield the real stdout. Until the block ends, prompts and whatever a user's tool prints go to stderr."""
+    with open(os.dup(1), "w", encoding=sys.stdout.encoding) as stdout:
+        os.dup2(2, 1)
+        try:
+            yield stdout
+        finally:
+            sys.stdout.flush()
+            os.dup2(stdout.fileno(), 1)
 
 
 def piped_stdin() -> AsyncIterator[bytes] | None:

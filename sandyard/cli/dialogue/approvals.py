@@ -1,0 +1,70 @@
+"""Asks the person at the terminal about a call that needs approval."""
+
+import dataclasses
+import json
+import readline
+import sys
+import termios
+from typing import Any
+
+from sandyard.agent.events import Approval
+from sandyard.agent.turns import APPROVE, Decision, rejection, replacement
+from sandyard.cli.dialogue.pen import Pen, attributed, spelled_out
+
+
+def show_call(pen: Pen, call: Approval) -> None:
+    """Show all of a call. Nothing is cut or dropped, and no value can pass for another argument or for a prompt."""
+    pen.line()
+    pen.line(f"Approval needed: {attributed(call.agent)}{spelled_out(call.name)}", "notice")
+    for key, value in call.args.items():
+        lines = value.split("\n") if isinstance(value, str) else [json.dumps(value, ensure_ascii=False)]
+        pen.line(f"  {spelled_out(key)}:", "faint")
+        for line in lines:
+            pen.write("  ┃ ", "notice")
+            pen.line(spelled_out(line))
+
+
+def ask_about(pen: Pen, call: Approval) -> Decision | None:
+    """Return the decision, or None after Ctrl-C or Ctrl-D. An edited call is shown, and asked about, again."""
+    proposed = call
+    try:
+        show_call(pen, call)
+        # What was typed while the agent worked is no answer to a call that had not been shown.
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        while True:
+            match _read("[a]pprove, [e]dit or [r]eject? ").strip().lower():
+                case "a" | "approve" | "y" | "yes":
+                    return APPROVE if call == proposed else replacement(call)
+                case "r" | "reject" | "n" | "no":
+                    return rejection(_read("Reason for the agent (optional): ").strip())
+                case "e" | "edit":
+                    call = dataclasses.replace(call, args={key: _edit(pen, key, call.args[key]) for key in call.args})
+                    show_call(pen, call)
+    except (KeyboardInterrupt, EOFError):
+        pen.line()
+        return None
+
+
+def _edit(pen: Pen, key: str, value: Any) -> Any:
+    """A line of text is edited as it is, and anything else as JSON."""
+    if isinstance(value, str) and value.isprintable():
+        return _read(f"{spelled_out(key)}: ", value)
+    draft = json.dumps(value, ensure_ascii=False)
+    if not draft.isprintable():
+        draft = json.dumps(value)
+    while True:
+        draft = _read(f"{spelled_out(key)} (JSON): ", draft)
+        try:
+            return json.loads(draft)
+        except (ValueError, RecursionError) as error:
+            pen.line(f"That is not JSON: {error}", "bad")
+
+
+def _read(prompt: str, draft: str = "") -> str:
+    readline.set_startup_hook(lambda: readline.insert_text(draft))
+    readline.set_auto_history(False)
+    try:
+        return input(prompt)
+    finally:
+        readline.set_startup_hook(None)
+        readline.set_auto_history(True)

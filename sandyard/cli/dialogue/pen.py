@@ -1,0 +1,52 @@
+"""Writes untrusted text to a terminal. There is no markup: a style is an argument, never a part of the text."""
+
+import os
+from typing import Any, TextIO
+
+import typer
+
+from sandyard.cli.escapes import plain
+
+STYLES: dict[str, dict[str, Any]] = {
+    "strong": {"bold": True},
+    "faint": {"dim": True},
+    "good": {"fg": "green"},
+    "bad": {"fg": "red"},
+    "notice": {"fg": "yellow", "bold": True},
+    "tool": {"fg": "cyan", "bold": True},
+}
+
+
+def spelled_out(text: str) -> str:
+    """Return one line in which whatever is invisible, or would move the cursor or reorder text, is an escape."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def attributed(agent: str | None) -> str:
+    """Return the label that marks a line as a sub-agent's."""
+    return "" if agent is None else f"[{spelled_out(agent)}] "
+
+
+class Pen:
+    """One output stream, which gets no control character but tab, newline and the styles asked for."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._has_colour = stream.isatty() and not os.environ.get("NO_COLOR")
+        self.is_mid_line = False
+
+    def write(self, text: str, style: str | None = None) -> None:
+        if not (text := plain(text)):
+            return
+        self.is_mid_line = not text.endswith("\n")
+        if style and self._has_colour:
+            text = typer.style(text, **STYLES[style])
+        self._stream.buffer.write(text.encode(self._stream.encoding, "backslashreplace"))
+        self._stream.buffer.flush()
+
+    def line(self, text: str = "", style: str | None = None) -> None:
+        self.write(f"{text}\n", style)
+
+    def end_line(self) -> None:
+        if self.is_mid_line:
+            self.line()

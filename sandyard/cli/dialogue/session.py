@@ -1,0 +1,106 @@
+"""Joins an agent, one of its conversations and this process's streams."""
+
+import asyncio
+import secrets
+import shlex
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TextIO
+
+from sandyard import ConfigError
+from sandyard.agent.conversations import Conversations, check_name
+from sandyard.agent.events import Approval, Event, Node, Status, Summary
+from sandyard.agent.factory import SandboxAgent, create_sandbox_agent
+from sandyard.agent.turns import Decision, Turns
+from sandyard.cli.agent_options import AgentFlags
+from sandyard.cli.dialogue.approvals import ask_about
+from sandyard.cli.dialogue.json_lines import write_event
+from sandyard.cli.dialogue.pen import Pen
+from sandyard.cli.dialogue.transcript import Transcript
+from sandyard.cli.messages import say
+from sandyard.cli.streams import reserved_stdout
+
+_EXIT_CODES = {"done": 0, "failed": 1, "paused": 3, "max_steps": 4, "max_time": 4, "interrupted": 130}
+
+
+class Session:
+    """An open conversation. `status` is that of its last turn in this process."""
+
+    def __init__(self, flags: AgentFlags, agent: SandboxAgent, runner: asyncio.Runner, stdout: TextIO) -> None:
+        self.flags = flags
+        self.agent = agent
+        # Even with no name given the thread must be a lasting one, since a pause cannot be foreseen.
+        self.name = flags.conversation or f"task-{secrets.token_hex(4)}"
+        self.status: Status = "done"
+        self.pen = Pen(sys.stderr)
+        self.has_terminal = sys.stdin.isatty() and sys.stderr.isatty()
+        self.conversations = Conversations(agent.config, agent.storage)
+        self._render = partial(write_event, stdout) if flags.as_json else Transcript(Pen(stdout), self.pen)
+        self._turns = Turns(agent.graph, self.name, agent.config.mounts, runner, self._show, self._review)
+
+    @property
+    def exit_code(self) -> int:
+        return _EXIT_CODES[self.status]
+
+    def has_history(self) -> bool:
+        return any(each.name == self.name for each in self.conversations.list())
+
+    def is_paused(self) -> bool:
+        return self._turns.is_paused()
+
+    def start(self, messages: Sequence[Any]) -> None:
+        """Run a turn. It is refused while calls wait, which it would silently drop."""
+        if self.is_paused():
+            raise ConfigError(f"Conversation {self.name} waits for approval, so it takes no new task. {self.way_on()}")
+        self._conclude(self._turns.start(messages))
+
+    def resume(self, decision: Decision | None = None) -> None:
+        if not self.is_paused():
+            raise ConfigError(
+                f"Nothing waits for approval in conversation {self.name}. "
+                "Give it a TASK, or check the name with `sandyard conversations ls`."
+            )
+        self._conclude(self._turns.resume(decision))
+
+    def way_on(self) -> str:
+        """Say how another process goes on with this conversation."""
+        command = shlex.join(["sandyard", "agent", *self.flags.repeated(), "--conversation", self.name])
+        if self.is_paused():
+            return f"Go on with one of:\n  {command} --approve\n  {command} --reject"
+        return f"Go on with:\n  {command} TASK"
+
+    def _conclude(self, summary: Summary) -> None:
+        self.status = summary.status
+        if self.flags.debug and self._turns.last_failure:
+            self.pen.write("".join(traceback.format_exception(self._turns.last_failure)))
+        if summary.error:
+            say(summary.error)
+
+    def _show(self, event: Event) -> None:
+        is_repeat = isinstance(event, Approval) and self.has_terminal and not self.flags.as_json
+        if not is_repeat and (self.flags.debug or not isinstance(event, Node)):
+            self._render(event)
+
+    def _review(self, call: Approval) -> Decision | None:
+        return ask_about(self.pen, call) if self.has_terminal else None
+
+
+@contextmanager
+def open_session(flags: AgentFlags) -> Iterator[Session]:
+    """A conversation that was given no name ends with the block, unless its last turn was paused or interrupted."""
+    config = flags.load_config()
+    if flags.conversation is not None:
+        check_name(flags.conversation)
+    agent = create_sandbox_agent(config=config)
+    with reserved_stdout() as stdout, agent, asyncio.Runner() as runner:
+        session = Session(flags, agent, runner, stdout)
+        try:
+            yield session
+        finally:
+            if session.status in ("paused", "interrupted") and session.has_history():
+                say(f"Conversation {session.name} is saved. {session.way_on()}")
+            elif flags.conversation is None and session.has_history():
+                session.conversations.remove(session.name)
