@@ -74,7 +74,7 @@ images: ## Build sandyard-python and sandyard-data from Debian's packages, or on
 	@images/build.sh python data
 
 test-images: ## Build those of the tests' images that are missing
-	@images/build.sh --missing python test-busybox test-entrypoint test-user
+	@images/build.sh --missing python test-busybox test-entrypoint test-postgres test-user
 
 engine-local engine-docker: engine-%:
 	@scripts/prepare_engine.sh $*

@@ -33,6 +33,7 @@ build() {
     case $1 in
         python | data) build_on_outside_base "$1" "$1" "${BASE:-}" ;;
         test-busybox) build_on_outside_base "$1" busybox busybox:musl ;;
+        test-postgres) build_on_outside_base "$1" postgres postgres:15 ;;
         *)
             # Docker would look for a missing base in a registry, where anyone may own that name.
             exists sandyard-python || build python

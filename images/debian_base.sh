@@ -1,19 +1,30 @@
 #!/usr/bin/env bash
 # Make a base image from Debian's packages, with no registry and no network inside any container.
 #
-# Usage: debian_base.sh TAG python|data|busybox
+# Usage: debian_base.sh TAG python|data|busybox|postgres
 set -euo pipefail
 
 tag=$1
 suite=${DEBIAN_SUITE:-bookworm}
 python=python3,python3-pip,python3-venv,python-is-python3,procps,ca-certificates
 
+# A hook that tells apt that these packages are there, so that it fetches neither them nor what they need.
+leave_out() {
+    local stanza='Package: %s\nStatus: install ok installed\nVersion: 99:0\nArchitecture: all\nMulti-Arch: foreign\n\n'
+    echo "--setup-hook=mkdir -p \"\$1/var/lib/dpkg\" && printf '$stanza' $* >\"\$1/var/lib/dpkg/status\""
+}
+
 # `essential` brings bash, coreutils and util-linux; `extract` unpacks the named packages and nothing else.
 case $2 in
     python) contents=(--variant=essential --include="$python") ;;
     data) contents=(--variant=essential --include="$python,python3-pandas,python3-matplotlib") ;;
     busybox) contents=(--variant=extract --include=busybox-static) ;;
-    *) echo "Unknown base '$2': choose python, data or busybox." >&2; exit 2 ;;
+    postgres)
+        # The query compiler, Perl and the locales are two thirds of the whole, and the server runs without them.
+        contents=(--variant=extract --include=postgresql,dash,coreutils
+            "$(leave_out libllvm14 locales debconf ssl-cert postgresql-common postgresql-client-common)")
+        ;;
+    *) echo "Unknown base '$2': choose python, data, busybox or postgres." >&2; exit 2 ;;
 esac
 
 if ! "$(dirname "$0")/../scripts/ensure_tools.sh" mmdebstrap; then

@@ -5,6 +5,7 @@
 #
 #   bubblewrap   isolates local sandboxes
 #   python       the system's python3 with venv, which is the Python inside local sandboxes
+#   compose      starts the tests' PostgreSQL
 #   mmdebstrap   makes base images from Debian's packages
 #
 # Exits 0 only if every need is met; where all are met already, it prints and changes nothing.
@@ -13,6 +14,7 @@ set -euo pipefail
 is_met() {
     case $1 in
         bubblewrap) command -v bwrap ;;
+        compose) command -v docker-compose || docker compose version ;;
         python) /usr/bin/python3 -c 'import ensurepip, venv' ;;
         *) command -v "$1" ;;
     esac >/dev/null 2>&1
@@ -24,6 +26,7 @@ packages_for() {
         dnf:python) echo python3 python3-pip ;;
         # Ubuntu lacks Debian's keys, and a plain user's bootstrap needs newuidmap.
         apt-get:mmdebstrap) echo mmdebstrap debian-archive-keyring uidmap ;;
+        *:compose) echo docker-compose ;;
         *) echo "$1" ;;
     esac
 }

@@ -26,7 +26,8 @@ case $engine in
     docker)
         command -v docker >/dev/null || missing "Docker is not installed"
         docker version >/dev/null 2>&1 || missing "no Docker daemon answers this user"
-        "$scripts/../images/build.sh" --missing python test-busybox test-entrypoint test-user
+        "$scripts/ensure_tools.sh" compose || echo "Without Docker Compose, the tests of PostgreSQL cannot run."
+        "$scripts/../images/build.sh" --missing python test-busybox test-entrypoint test-postgres test-user
         ;;
     *) echo "Unknown engine '$engine': choose local or docker." >&2; exit 2 ;;
 esac

@@ -17,7 +17,7 @@ class TurnStart(BaseModel):
     """How things stood when a turn began, which is how the turn before it left them."""
 
     time: float
-    message: str | None  # the id of the message that began it
+    position: int  # of the message that began it, by `history.positions`
     checkpoint: str  # one that follows the turn's input
     files: SavedFiles | None = None
     why_no_files: str = ""

@@ -2,6 +2,7 @@
 
 import builtins
 import time
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +10,7 @@ from langchain_core.messages import AnyMessage
 
 from sandyard.agent import catalog, history
 from sandyard.agent.rewind import KEPT_DAYS, KEPT_TURNS, latest_sandbox
+from sandyard.agent.scope import destroy_forks
 from sandyard.agent.storage import Storage
 from sandyard.sandboxes import portal, snapshots, state, threads
 from sandyard.sandboxes.config import Config
@@ -63,10 +65,10 @@ class Conversations:
             for number, start in enumerate(entry.turns, 1)
         ]
         if turns:
-            current, begun_by = turns[0], {start.message: turn for start, turn in zip(entry.turns, turns, strict=True)}
-            for message in history.messages(self._checkpointer, name):
-                current = begun_by.get(message.id, current)
-                current.messages.append(message)
+            messages = history.messages(self._checkpointer, name)
+            later_starts = [start.position for start in entry.turns[1:]]
+            for message, position in zip(messages, history.positions(messages), strict=True):
+                turns[bisect_right(later_starts, position)].messages.append(message)
         return turns
 
     def remove(self, name: str) -> None:
@@ -85,6 +87,7 @@ class Conversations:
         async with state.locked("conversation", name):
             entry = await portal.in_thread(partial(self._require, name))
             for sandbox, memory_key in entry.sandboxes.items():
+                await destroy_forks(sandbox, self._config)
                 await threads.remove(sandbox, memory_key, self._config)
 
             def delete() -> None:
@@ -108,6 +111,7 @@ class Conversations:
             entry.updated, entry.sandboxes[sandbox.name] = time.time(), sandbox.memory_key
             await portal.in_thread(partial(catalog.save, self._store, entry))
             await portal.in_thread(partial(catalog.delete_snapshots, undone))
+            await destroy_forks(sandbox.name, self._config)
 
     def _require(self, name: str) -> catalog.Entry:
         if entry := catalog.load(self._store, name):

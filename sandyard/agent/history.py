@@ -1,5 +1,7 @@
 """A conversation's checkpoints: reading its messages, and making an earlier state the latest."""
 
+from itertools import accumulate
+
 from deepagents.graph import DeepAgentState
 from langchain_core.messages import AnyMessage
 from langchain_core.runnables import RunnableConfig
@@ -13,6 +15,11 @@ def messages(checkpointer: BaseCheckpointSaver[str], name: str) -> list[AnyMessa
     # Checkpoints hold only the changes to the messages, which takes a graph with the agent's state to add up.
     reader = StateGraph(DeepAgentState).add_node("idle", lambda state: None).add_edge(START, "idle")
     return list(reader.compile(checkpointer).get_state(_at(name)).values.get("messages", []))
+
+
+def positions(messages: list[AnyMessage]) -> list[int]:
+    """Not every message has an id. Tools' results are not counted, since missing ones are filled in later."""
+    return list(accumulate(int(message.type != "tool") for message in messages))
 
 
 def before_input(checkpointer: BaseCheckpointSaver[str], name: str, checkpoint: str) -> CheckpointTuple:

@@ -10,7 +10,7 @@ from langchain_core.messages import AnyMessage
 from langgraph.config import get_config
 from langgraph.runtime import Runtime
 
-from sandyard.agent import catalog
+from sandyard.agent import catalog, history
 from sandyard.agent.storage import Storage
 from sandyard.sandboxes import portal, state
 from sandyard.sandboxes.config import Config
@@ -52,7 +52,7 @@ class TurnMiddleware(AgentMiddleware):
         sandbox = ThreadSandbox(name, self._config)
         turn = catalog.TurnStart(
             time=time.time(),
-            message=messages[-1].id if messages else None,
+            position=max(history.positions(messages), default=0),
             checkpoint=runtime.execution_info.checkpoint_id,
         )
 
