@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TextIO, TypeVar, cast
 
 import anyio
@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _LAST_WORDS_BYTES = 300
 _CLOSE_SECONDS = 10
+_PROBE_SECONDS = 2
 
 # Failures are reported here, once. With no handler, Python would also print the SDK's tracebacks.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -116,6 +117,7 @@ class Connection:
 
         assert self._holder is not None
         task, seconds = asyncio.create_task(answer()), self._settings.timeout
+        probe = asyncio.create_task(self._probe())
         try:
             await asyncio.wait([task, self._holder], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
             if task.done():
@@ -124,9 +126,17 @@ class Connection:
             raise SandyardError(f"The MCP server {self.name} failed: {_explain(error)}") from error
         finally:
             task.cancel()
+            probe.cancel()
         if self._holder.done():
             raise SandyardError(f"The MCP server {self.name} failed: {self.failure or 'its session has ended'}")
         raise SandyardError(f"The MCP server {self.name} did not answer in {seconds:g}s (its timeout)")
+
+    async def _probe(self) -> None:
+        """The SDK overlooks an HTTP answer that breaks off. It notices a dead server only when it next sends."""
+        with suppress(Exception):  # A lost transport ends the session; a server that refuses pings is still alive.
+            while self._settings.url:
+                await asyncio.sleep(_PROBE_SECONDS)
+                await self._session.send_ping()
 
 
 @asynccontextmanager
