@@ -1,0 +1,139 @@
+"""The agent, served to editors over the Agent Client Protocol.
+
+deepagents-acp translates messages, plans and permission requests. What it gets wrong is put right around it.
+"""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator
+from contextlib import aclosing, redirect_stdout, suppress
+from itertools import islice
+from typing import Any, TextIO
+
+from acp import PromptResponse, RequestError, run_agent, stdio_streams, text_block, tool_content, update_tool_call
+from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
+from acp.interfaces import Client
+from deepagents_acp.server import AgentServerACP
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import Command, Interrupt
+
+from sandyard.agent.events import STREAM_MODES, StreamReader, Text, ToolResult
+from sandyard.agent.turns import explain_failure
+
+
+async def serve(graph: Any, stdout: TextIO) -> None:
+    """Serve one editor until it closes standard input, or SIGTERM comes. Either stops the commands that are running."""
+    with redirect_stdout(stdout):
+        reader, writer = await stdio_streams(limit=DEFAULT_STDIO_BUFFER_LIMIT_BYTES)
+    serving = asyncio.create_task(run_agent(Server(graph), writer, reader))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
+    with suppress(asyncio.CancelledError):
+        await serving
+
+
+class Server(AgentServerACP):
+    """A session is a conversation whose name is the session's id."""
+
+    def __init__(self, graph: Any) -> None:
+        self._graph: Any = _Graph(graph)
+        self._turns: dict[str, asyncio.Task[PromptResponse]] = {}
+        super().__init__(lambda _context: self._graph, load_sessions=True)
+
+    def on_connect(self, conn: Client) -> None:
+        super().on_connect(conn)
+        self._graph.editor = conn
+
+    async def prompt(
+        self, prompt: list[Any], session_id: str, message_id: str | None = None, **extra: Any
+    ) -> PromptResponse:
+        if session_id not in self._session_cwds:
+            raise RequestError.invalid_params({"sessionId": "is not open. Start with session/new or session/load"})
+        if session_id in self._turns:
+            raise RequestError.invalid_params({"sessionId": "is busy with a prompt. Wait for it, or cancel it"})
+        turn = self._turns[session_id] = asyncio.create_task(super().prompt(prompt, session_id, message_id))
+        try:
+            response = await turn
+        except asyncio.CancelledError:
+            if (request := asyncio.current_task()) and request.cancelling():
+                raise
+            return PromptResponse(stop_reason="cancelled")
+        except RequestError:
+            raise
+        except Exception as failure:  # The user's own tools and any vendor's client may raise anything.
+            raise RequestError(RequestError.internal_error().code, explain_failure(failure)) from failure
+        finally:
+            del self._turns[session_id]
+        return PromptResponse(stop_reason="max_turn_requests") if session_id in self._graph.stopped else response
+
+    async def cancel(self, session_id: str, **extra: Any) -> None:
+        """deepagents-acp would only set a flag, which it reads once the running command has ended."""
+        if (turn := self._turns.get(session_id)) and not turn.cancelling():
+            turn.cancel()
+
+
+class _Graph:
+    """The graph as deepagents-acp needs it to be. `stopped` holds the sessions whose last run met a limit."""
+
+    editor: Client
+
+    def __init__(self, graph: Any) -> None:
+        self.stopped: set[str] = set()
+        self._graph = graph
+        self._waiting: dict[str, list[Interrupt]] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._graph, name)
+
+    async def astream(self, graph_input: object, config: RunnableConfig, **_options: object) -> AsyncIterator[Any]:
+        session = config["configurable"]["thread_id"]
+        self.stopped.discard(session)
+        if isinstance(graph_input, Command):
+            graph_input = _by_interrupt(graph_input, self._waiting.pop(session))
+        reader, interrupts = StreamReader(), {}
+        stream = self._graph.astream(graph_input, config, stream_mode=STREAM_MODES, subgraphs=True, durability="sync")
+        async with aclosing(stream):
+            async for namespace, mode, data in stream:
+                events = list(reader.read(namespace, mode, data))
+                if mode == "updates" and "__interrupt__" in data:
+                    interrupts |= {each.id: each for each in data["__interrupt__"]}
+                elif mode == "messages" and isinstance(data[0], ToolMessage):
+                    for event in events:
+                        if isinstance(event, ToolResult):
+                            await self._report(session, event)
+                elif mode == "messages":
+                    # Text that is no event is no part of the answer, such as a summary of the history.
+                    if not data[0].text or any(isinstance(event, Text) for event in events):
+                        yield namespace, mode, data
+        if reader.stopped_by:
+            self.stopped.add(session)
+        if interrupts:
+            # Each parallel sub-agent announces its own, and deepagents-acp would keep only the last.
+            self._waiting[session] = list(interrupts.values())
+            yield (), "updates", {"__interrupt__": self._waiting[session]}
+
+    async def _report(self, session: str, result: ToolResult) -> None:
+        """deepagents-acp would show a rejected call as completed, and an edit as never ending."""
+        shows_its_diff = result.name == "edit_file" and not result.is_error
+        update = update_tool_call(
+            result.id,
+            status="failed" if result.is_error else "completed",
+            content=None if shows_its_diff else [tool_content(text_block(_as_code(result.text)))],
+        )
+        await self.editor.session_update(session_id=session, update=update)
+
+
+def _by_interrupt(command: Command[Any], interrupts: list[Interrupt]) -> Command[Any]:
+    """deepagents-acp gives all decisions in one list, which LangGraph refuses when several interrupts wait."""
+    assert isinstance(command.resume, dict)
+    decisions = iter(command.resume["decisions"])
+    return Command(
+        resume={
+            each.id: {"decisions": list(islice(decisions, len(each.value["action_requests"])))} for each in interrupts
+        }
+    )
+
+
+def _as_code(text: str) -> str:
+    """Editors render Markdown, in which a sandbox's output could load a remote image. An indented block is all text."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

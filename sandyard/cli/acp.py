@@ -1,0 +1,47 @@
+"""`sandyard acp`: the agent, for an editor that speaks the Agent Client Protocol."""
+
+import asyncio
+import os
+import stat
+
+from sandyard import ConfigError
+from sandyard.cli import agent_options, options
+from sandyard.cli.messages import reporting_failures
+from sandyard.cli.streams import reserved_stdout
+
+
+def acp(
+    model: agent_options.ModelOption = None,
+    provider: options.ProviderOption = None,
+    image: options.ImageOption = None,
+    data: options.DataOption = None,
+    mounts: options.MountOption = None,
+    timeout: options.TimeoutOption = None,
+    memory: options.MemoryOption = None,
+    config_file: options.ConfigOption = None,
+) -> None:
+    """Serve the agent to an editor.
+
+    The editor starts this command, and speaks the Agent Client Protocol on its standard input and output.
+    """
+    with reporting_failures():
+        config = options.load_config(
+            config_file,
+            model=model,
+            provider=provider,
+            image=image,
+            data=data,
+            mounts=mounts,
+            timeout=timeout,
+            memory=memory,
+        )
+        if not all(stat.S_IFMT(os.fstat(stream).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK) for stream in (0, 1)):
+            raise ConfigError("acp talks to an editor through pipes. Have the editor start it, or use `sandyard chat`.")
+        try:
+            from sandyard.agent.acp import serve
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"acp needs the package {error.name}: pip install 'sandyard[acp]'") from error
+        from sandyard.agent import create_sandbox_agent
+
+        with reserved_stdout() as stdout, create_sandbox_agent(config=config) as graph:
+            asyncio.run(serve(graph, stdout))
