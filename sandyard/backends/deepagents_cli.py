@@ -3,8 +3,8 @@
 Its sandbox ids are the names of named sandboxes. The classes follow its `SandboxProvider` without inheriting from it,
 so that Sandyard does not depend on it.
 
-It loads them in a `langgraph dev` server, which runs in a temporary folder and forbids file calls on any event loop,
-Sandyard's own included. So the sandboxes are driven from a worker process, in the folder where the user started.
+It loads them in a `langgraph dev` server, which runs in a temporary folder. Settings, `.env` and the checks on mounts
+all follow the working folder, so the sandboxes are driven from a worker process, in the folder where the user started.
 """
 
 import asyncio

@@ -9,7 +9,9 @@ import contextvars
 import functools
 import os
 import queue
+import selectors
 import socket
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -30,6 +32,19 @@ _background: set[asyncio.Task[Any]] = set()
 _caller: contextvars.ContextVar["_Caller"] = contextvars.ContextVar("caller")
 
 
+class _Selector(selectors.DefaultSelector):
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        """Tell blockbuster, which `langgraph dev` may load at any time, that this thread is not the server's.
+
+        It refuses file calls wherever a loop is running. Ours makes short ones, and they hold up no other loop.
+        Its switch is per thread, so the caller's own loop is still checked.
+        """
+        ready = super().select(timeout)
+        if skip := getattr(sys.modules.get("blockbuster.blockbuster"), "_skip", None):
+            skip.value = True
+        return ready
+
+
 class _Loop(asyncio.SelectorEventLoop):
     async def getaddrinfo(self, host: Any, port: Any, **options: Any) -> Any:
         """Python's thread pools have stopped by the time that its exit closes the last sandboxes."""
@@ -43,7 +58,7 @@ def loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _lock:
         if _loop is None:
-            _loop = _Loop()
+            _loop = _Loop(_Selector())
             threading.Thread(target=_loop.run_forever, name="sandyard", daemon=True).start()
         return _loop
 

@@ -1,0 +1,180 @@
+"""`sandyard acp`, driven by the protocol's own client."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+from acp import PROTOCOL_VERSION, RequestError, connect_to_agent, run_agent, text_block
+from acp.schema import AllowedOutcome, RequestPermissionResponse
+from stand_ins.model import call
+
+from sandyard import Config
+from sandyard.agent import create_sandbox_agent
+from sandyard.agent.acp import Server
+
+pytestmark = pytest.mark.local
+ACP = [sys.executable, "-c", "from sandyard.cli import main; main()", "acp"]
+# Holds a lock for as long as it runs, which is a minute unless it is stopped.
+HOLD = "flock /data/lock -c 'touch /data/held; sleep 60; touch /data/ended'"
+
+
+class Editor:
+    """Rejects the calls that mention `forbidden`."""
+
+    def __init__(self):
+        self.updates, self.asked = [], []
+
+    async def open(self, reader, writer):
+        self.agent = connect_to_agent(self, writer, reader)
+        await self.agent.initialize(PROTOCOL_VERSION)
+        self.session = (await self.agent.new_session(cwd="/project", mcp_servers=[])).session_id
+        return self
+
+    async def say(self, text):
+        return (await self.agent.prompt(session_id=self.session, prompt=[text_block(text)])).stop_reason
+
+    async def session_update(self, session_id, update, **_):
+        self.updates.append(update)
+
+    async def request_permission(self, session_id, tool_call, options, **_):
+        self.asked.append(tool_call.raw_input)
+        choice = "reject" if "forbidden" in tool_call.title else "approve"
+        return RequestPermissionResponse(outcome=AllowedOutcome(outcome="selected", option_id=choice))
+
+    def seen(self, kind):
+        return [update for update in self.updates if update.session_update == kind]
+
+    def answer(self):
+        return "".join(update.content.text for update in self.seen("agent_message_chunk"))
+
+
+@pytest.fixture
+def editing(scripted, tmp_path):
+    @asynccontextmanager
+    async def editing(**settings):
+        config = Config().merge(provider="local", mounts={"/data": tmp_path}, agent=scripted.settings | settings)
+        agent, editor = create_sandbox_agent(config=config), Editor()
+        ours, theirs = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
+        async with agent as graph:
+            serving = asyncio.create_task(run_agent(Server(graph), theirs[1], theirs[0]))
+            try:
+                yield await editor.open(*ours)
+            finally:
+                await editor.agent.close()
+                ours[1].close()
+                await serving
+                theirs[1].close()
+                await asyncio.to_thread(lambda: agent.backend.sandbox_for(editor.session).destroy())
+
+    return editing
+
+
+async def until(condition):
+    async with asyncio.timeout(50):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+def is_free(folder):
+    return subprocess.run(["flock", "-n", folder / "lock", "true"]).returncode == 0
+
+
+async def test_approvals_plans_and_results_reach_the_editor(editing, scripted, tmp_path):
+    scripted.script(
+        call("write_todos", todos=[{"content": "Write", "status": "pending"}]),
+        [call("execute", command="echo '![a](b)' | tee /data/a"), call("execute", command="touch /data/forbidden")],
+        call("edit_file", file_path="/data/a", old_string="![a](b)", new_string="edited"),
+        "All done now.",
+    )
+    async with editing(approve=["execute"]) as editor:
+        assert await editor.say("Go.") == "end_turn"
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"a": "edited\n"}
+    assert len(editor.asked) == 2
+    assert editor.seen("plan")[0].entries[0].content == "Write"
+    ends = {update.tool_call_id: update for update in editor.seen("tool_call_update")}
+    results = [ends[start.tool_call_id] for start in editor.seen("tool_call")]
+    assert [result.status for result in results] == ["completed", "completed", "failed", "completed"]
+    assert results[1].content[0].content.text.startswith("    ![a](b)")
+    assert editor.answer() == "All done now."
+
+
+async def test_parallel_sub_agents_each_get_their_own_decision(editing, scripted, tmp_path):
+    names = ("allowed", "forbidden")
+    scripted.script([call("task", subagent_type="general-purpose", description=f"Make {n}") for n in names], "Done.")
+    for name in names:
+        scripted.script(call("execute", command=f"touch /data/{name}"), "Reported.", when=f"Make {name}")
+    async with editing(approve=["execute"]) as editor:
+        assert await editor.say("Go.") == "end_turn"
+    assert os.listdir(tmp_path) == ["allowed"]
+    assert (len(editor.asked), editor.answer()) == (2, "Done.")
+
+
+async def test_cancel_stops_the_command_and_the_session_goes_on(editing, scripted, tmp_path):
+    scripted.script(call("execute", command=HOLD), "Still here.")
+    async with editing() as editor:
+        turn = asyncio.create_task(editor.say("Go."))
+        await until((tmp_path / "held").exists)
+        assert not is_free(tmp_path)
+        with pytest.raises(RequestError, match="Invalid params"):
+            await editor.say("And another thing.")
+        await editor.agent.cancel(editor.session)
+        assert await turn == "cancelled"
+        await until(lambda: is_free(tmp_path))
+        assert not (tmp_path / "ended").exists()
+        assert await editor.say("Hello?") == "end_turn"
+    assert editor.answer() == "Still here."
+
+
+async def test_failures_and_limits_are_told(editing, scripted):
+    scripted.script(401, *[call("ls", path="/data")] * 3)
+    async with editing(max_steps=2) as editor:
+        with pytest.raises(RequestError, match="scripted status 401"):
+            await editor.say("Go.")
+        assert await editor.say("Again.") == "max_turn_requests"
+        assert "max_steps" in editor.answer()
+        with pytest.raises(RequestError, match="Invalid params"):
+            await editor.agent.prompt(session_id="unknown", prompt=[text_block("Go.")])
+
+
+async def test_a_later_server_loads_the_session_with_its_history(editing, scripted):
+    scripted.script("First answer.")
+    async with editing() as first:
+        await first.say("Go.")
+    async with editing() as second:
+        await second.agent.load_session(cwd="/project", session_id=first.session, mcp_servers=[])
+    assert second.answer() == "First answer."
+
+
+async def test_the_command_keeps_stdout_for_the_protocol_and_stops_its_work_when_the_editor_leaves(scripted, tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "import os\nfrom langchain_core.tools import tool\nprint('noise', flush=True)\n"
+        "@tool\ndef shout():\n    'Shout.'\n    return os.system('echo noise')\n"
+    )
+    settings = "".join(f"{key} = {json.dumps(value)}\n" for key, value in scripted.settings.items())
+    (tmp_path / "sandyard.toml").write_text(f'provider = "local"\nttl = "1m"\n[agent]\ntools = ["noisy"]\n{settings}')
+    scripted.script(call("shout"), call("execute", command=HOLD))
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = await asyncio.create_subprocess_exec(*ACP, "--data", "data", cwd=tmp_path, **pipes)
+    editor = await Editor().open(process.stdout, process.stdin)
+    turn = asyncio.create_task(editor.say("Go."))
+    try:
+        await until((tmp_path / "data/held").exists)
+    finally:
+        process.stdin.close()
+        errors = await process.stderr.read()
+        await asyncio.gather(turn, return_exceptions=True)
+        await editor.agent.close()
+    assert (await process.wait(), errors) == (0, b"noise\nnoise\n")
+    await until(lambda: is_free(tmp_path / "data"))
+    assert not (tmp_path / "data/ended").exists()
+
+
+def test_it_refuses_to_start_without_an_editor():
+    result = subprocess.run(ACP, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "Have the editor start it" in result.stderr
