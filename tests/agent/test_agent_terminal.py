@@ -9,6 +9,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -177,6 +178,23 @@ def test_a_decision_covers_all_that_waits_in_sub_agents_and_nothing_later(sandya
     assert "rejected" in scripted.results()[0]
 
 
+def test_ctrl_c_keeps_an_unnamed_conversation(sandyard, scripted):
+    has_exited = threading.Event()
+
+    def interrupt(_request):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        has_exited.wait(PATIENCE)
+        return "Too late."
+
+    scripted.script(call("execute", command="echo kept >note"), interrupt, call("execute", command="cat note"), "Read.")
+    stopped = sandyard("agent", "Write")
+    has_exited.set()
+    assert stopped.code == 130
+    resumed = sandyard(*way_on(stopped.err, "TASK"))
+    assert (resumed.code, resumed.out) == (0, "Read.\n")
+    assert "│ kept" in resumed.err
+
+
 def test_a_failing_model_is_a_message(sandyard, scripted):
     scripted.script(401)
     run = sandyard("agent", "Try")
@@ -257,10 +275,11 @@ def test_chat_on_a_terminal_edits_rejects_and_outlives_ctrl_c(scripted, configur
     configure('approve = ["execute"]')
     scripted.script(
         [call("execute", command="touch /data/a"), call("execute", command="touch /data/b")],
-        call("execute", command="echo $$ >pid; echo up$((1+1)); exec sleep 600"),
+        call("task", subagent_type="general-purpose", description="SLEEP"),
         call("execute", command="while kill -0 $(cat pid); do sleep 0.1; done; echo gone$((1+1))"),
         "Still here.",
     )
+    scripted.script(call("execute", command="echo $$ >pid; echo up$((1+1)); exec sleep 600"), when="SLEEP")
     terminal = Terminal("chat", "--data", "data")
     try:
         terminal.answer("> ", "Work\n")
@@ -270,7 +289,7 @@ def test_chat_on_a_terminal_edits_rejects_and_outlives_ctrl_c(scripted, configur
         terminal.answer("[r]eject? ", "r\n")
         terminal.answer("(optional): ", "not b\n")
         terminal.answer("[r]eject? ", "a\n")
-        terminal.answer("│ up2")
+        terminal.answer("│ [general-purpose] up2")
         terminal.process.send_signal(signal.SIGINT)
         terminal.answer("Interrupted")
         terminal.answer("> ", "Go on\n")

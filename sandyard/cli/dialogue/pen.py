@@ -35,13 +35,15 @@ class Pen:
         self._has_colour = stream.isatty() and not os.environ.get("NO_COLOR")
         self.is_mid_line = False
 
-    def write(self, text: str, style: str | None = None) -> None:
+    def write(self, text: str, style: str | None = None, *, margin: str = "") -> None:
+        """`margin` goes before each line that `text` begins."""
         if not (text := plain(text)):
             return
-        self.is_mid_line = not text.endswith("\n")
-        if style and self._has_colour:
-            text = typer.style(text, **STYLES[style])
-        self._stream.buffer.write(text.encode(self._stream.encoding, "backslashreplace"))
+        margin = self._styled(plain(margin), "faint")
+        body, ending = (text[:-1], "\n") if text.endswith("\n") else (text, "")
+        shown = ("" if self.is_mid_line else margin) + self._styled(body, style).replace("\n", f"\n{margin}") + ending
+        self.is_mid_line = not ending
+        self._stream.buffer.write(shown.encode(self._stream.encoding, "backslashreplace"))
         self._stream.buffer.flush()
 
     def line(self, text: str = "", style: str | None = None) -> None:
@@ -50,3 +52,6 @@ class Pen:
     def end_line(self) -> None:
         if self.is_mid_line:
             self.line()
+
+    def _styled(self, text: str, style: str | None) -> str:
+        return typer.style(text, **STYLES[style]) if text and style and self._has_colour else text

@@ -74,11 +74,8 @@ class Transcript:
             self._work.end_line()
             self._last_printer = output.agent
         # Every line gets a margin, so none can pass for ours.
-        text = plain(re.sub(r"\r+\n?", "\n", self._filters[output.agent].feed(output.text)))
-        for line in text.splitlines(keepends=True):
-            if not self._work.is_mid_line:
-                self._work.write(f"  │ {attributed(output.agent)}", "faint")
-            self._work.write(line)
+        text = re.sub(r"\r+\n?", "\n", self._filters[output.agent].feed(output.text))
+        self._work.write(text, margin=f"  │ {attributed(output.agent)}")
 
     def _result(self, result: ToolResult) -> None:
         self._filters.pop(result.agent, None)
