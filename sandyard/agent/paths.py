@@ -3,10 +3,10 @@
 import posixpath
 from typing import Any
 
-from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
-from langchain_core.messages import AIMessage
+from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
+from langchain_core.messages import AIMessage, ToolCall
 
-from sandyard.agent.shaping import AsyncCallModel, CallModel
+from sandyard.agent.shaping import AsyncCallModel, AsyncCallTool, CallModel, CallTool, ToolResult, reviewed_call
 
 _PATH_ARGUMENTS = {
     **dict.fromkeys(("read_file", "write_file", "edit_file", "delete"), "file_path"),
@@ -29,11 +29,23 @@ class RelativePathsMiddleware(AgentMiddleware[Any, Any]):
     async def awrap_model_call(self, request: ModelRequest[Any], handler: AsyncCallModel) -> ModelResponse[Any]:
         return self._resolved(await handler(request))
 
+    def wrap_tool_call(self, request: ToolCallRequest, handler: CallTool) -> ToolResult:
+        self._resolve(reviewed_call(request))
+        return handler(request)
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncCallTool) -> ToolResult:
+        self._resolve(reviewed_call(request))
+        return await handler(request)
+
     def _resolved(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
-        for call in (call for each in response.result if isinstance(each, AIMessage) for call in each.tool_calls):
-            if argument := _PATH_ARGUMENTS.get(call["name"]):
-                path = call["args"].get(argument)
-                # deepagents refuses "~", which is better than a folder of that name.
-                if isinstance(path, str) and path and not path.startswith(("/", "~")):
-                    call["args"] = {**call["args"], argument: posixpath.normpath(posixpath.join(self._workdir, path))}
+        for message in response.result:
+            for call in message.tool_calls if isinstance(message, AIMessage) else ():
+                self._resolve(call)
         return response
+
+    def _resolve(self, call: ToolCall) -> None:
+        if argument := _PATH_ARGUMENTS.get(call["name"]):
+            path = call["args"].get(argument)
+            # deepagents refuses "~", which is better than a folder of that name.
+            if isinstance(path, str) and path and not path.startswith(("/", "~")):
+                call["args"] = {**call["args"], argument: posixpath.normpath(posixpath.join(self._workdir, path))}

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import ToolCall, ToolMessage
 from langgraph.types import Command
 
 ToolResult = ToolMessage | Command[Any]
@@ -17,6 +17,12 @@ AsyncCallTool = Callable[[ToolCallRequest], Awaitable[ToolResult]]
 def failed_call(request: ToolCallRequest, why: str) -> ToolMessage:
     call = request.tool_call
     return ToolMessage(f"Error: {why}", name=call["name"], tool_call_id=call["id"], status="error")
+
+
+def reviewed_call(request: ToolCallRequest) -> ToolCall:
+    """The name and arguments that will run. LangChain puts a reviewer's edit in place only after our middleware."""
+    call: ToolCall = request.state.get("hitl_edited_tool_calls", {}).get(request.tool_call["id"], request.tool_call)
+    return call
 
 
 class Shaping(AgentMiddleware[Any, Any]):

@@ -9,7 +9,7 @@ from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp
 
 from sandyard.agent.scope import AgentScope, isolated_call
-from sandyard.agent.shaping import AsyncCallTool, CallTool, Shaping, ToolResult
+from sandyard.agent.shaping import AsyncCallTool, CallTool, Shaping, ToolResult, reviewed_call
 from sandyard.agent.tools import tool_name
 from sandyard.backends.scopes import running_thread
 from sandyard.sandboxes import portal
@@ -59,11 +59,9 @@ class Isolation(AgentMiddleware[Any, Any]):
 
     def _isolated_call(self, request: ToolCallRequest) -> str | None:
         """A name for the call that is the same when it is resumed. Some models give all their calls one id."""
-        call = request.tool_call
-        # A reviewer's edit is applied further in, and may choose another sub-agent.
-        action = request.state.get("hitl_edited_tool_calls", {}).get(call["id"], call)
-        if action["name"] == "task" and action["args"].get("subagent_type") in self._names:
-            return f"{request.runtime.config['configurable']['checkpoint_ns']} {call['id']}"
+        call = reviewed_call(request)
+        if call["name"] == "task" and call["args"].get("subagent_type") in self._names:
+            return f"{request.runtime.config['configurable']['checkpoint_ns']} {request.tool_call['id']}"
         return None
 
 
@@ -99,7 +97,7 @@ class WithoutGeneralPurpose(Shaping):
         return request.override(tools=tools)
 
     def refusal(self, request: ToolCallRequest) -> str | None:
-        call = request.tool_call
+        call = reviewed_call(request)
         if call["name"] == "task" and call["args"].get("subagent_type") not in self._others:
             return f"There is no such sub-agent. Sub-agents: {', '.join(self._others) or 'none'}"
         return None
