@@ -53,7 +53,7 @@ async def collect_garbage(config: Config) -> list[str]:
         with _passing_over_failure(name, may_be_absent=True):
             swept = await load_provider(name, config).sweep()
             removed += [f"sandbox {id}, which was expired or ownerless" for id in swept]
-    removed += [f"snapshot {id}, a cached setup that had expired" for id in snapshots.remove_expired()]
+    removed += [f"snapshot {id}, which had expired" for id in snapshots.remove_expired()]
     threads.forget_old(time.time())
     ledger.remove_expired()
     state.remove_abandoned_drafts()

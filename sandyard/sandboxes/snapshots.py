@@ -41,7 +41,7 @@ class _Description(state.Stored):
     image: str | None
     created: float
     size: int
-    expires: float | None  # Only a cached setup has one.
+    expires: float | None  # Only those that Sandyard takes for itself have one.
 
 
 @dataclass(frozen=True)
