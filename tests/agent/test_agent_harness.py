@@ -259,3 +259,25 @@ def test_max_time_does_not_wait_for_a_call_that_hangs(scripted, way, stuck):
             assert "max_time" in answer(run(graph, way=way))
     finally:
         released.set()
+
+
+def test_cancelling_a_run_kills_its_command(scripted):
+    scripted.script(shell("echo $$ > /pid; echo up; exec sleep 600"))
+    opened = agent(scripted)
+
+    async def cancel_once_started(graph):
+        started = asyncio.Event()
+
+        async def follow():
+            async for _ in graph.astream({"messages": "go"}, stream_mode="custom"):
+                started.set()
+
+        running = asyncio.create_task(follow())
+        await asyncio.wait_for(started.wait(), 60)
+        running.cancel()
+        await asyncio.wait([running])
+
+    with opened as graph:
+        asyncio.run(cancel_once_started(graph))
+        box = opened.backend.sandbox_for(opened.throwaway_thread)
+        assert "No such process" in box.run("while kill -0 $(cat /pid); do sleep 0.01; done", timeout=60).stderr
