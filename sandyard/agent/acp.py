@@ -26,7 +26,8 @@ async def serve(graph: Any, stdout: TextIO) -> None:
     """Serve one editor until it closes standard input, or SIGTERM comes. Either stops the commands that are running."""
     with redirect_stdout(stdout):
         reader, writer = await stdio_streams(limit=DEFAULT_STDIO_BUFFER_LIMIT_BYTES)
-    serving = asyncio.create_task(run_agent(Server(graph), writer, reader))
+    server = Server(graph)  # type: ignore[abstract]  # The protocol's optional methods are not offered.
+    serving = asyncio.create_task(run_agent(server, writer, reader))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
     with suppress(asyncio.CancelledError):
         await serving
@@ -44,7 +45,7 @@ class Server(AgentServerACP):
         super().on_connect(conn)
         self._graph.editor = conn
 
-    async def prompt(
+    async def prompt(  # type: ignore[override]  # deepagents-acp and the protocol order these differently.
         self, prompt: list[Any], session_id: str, message_id: str | None = None, **extra: Any
     ) -> PromptResponse:
         if session_id not in self._session_cwds:
@@ -90,7 +91,8 @@ class _Graph:
         self.stopped.discard(session)
         if isinstance(graph_input, Command):
             graph_input = _by_interrupt(graph_input, self._waiting.pop(session))
-        reader, interrupts = StreamReader(), {}
+        reader = StreamReader()
+        interrupts: dict[str, Interrupt] = {}
         stream = self._graph.astream(graph_input, config, stream_mode=STREAM_MODES, subgraphs=True, durability="sync")
         async with aclosing(stream):
             async for namespace, mode, data in stream:
@@ -101,10 +103,9 @@ class _Graph:
                     for event in events:
                         if isinstance(event, ToolResult):
                             await self._report(session, event)
-                elif mode == "messages":
-                    # Text that is no event is no part of the answer, such as a summary of the history.
-                    if not data[0].text or any(isinstance(event, Text) for event in events):
-                        yield namespace, mode, data
+                # Text that is no event is no part of the answer, such as a summary of the history.
+                elif mode == "messages" and (not data[0].text or any(isinstance(event, Text) for event in events)):
+                    yield namespace, mode, data
         if reader.stopped_by:
             self.stopped.add(session)
         if interrupts:

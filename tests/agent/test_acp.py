@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 from acp import PROTOCOL_VERSION, RequestError, connect_to_agent, run_agent, text_block
-from acp.schema import AllowedOutcome, RequestPermissionResponse
+from acp.schema import AllowedOutcome, DeniedOutcome, RequestPermissionResponse
 from stand_ins.model import call
 
 from sandyard import Config
@@ -178,3 +178,16 @@ def test_it_refuses_to_start_without_an_editor():
     result = subprocess.run(ACP, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout) == (2, "")
     assert "Have the editor start it" in result.stderr
+
+
+async def test_cancel_during_a_permission_request_runs_nothing(editing, scripted, tmp_path, monkeypatch):
+    async def cancel_instead(editor, session_id, **_):
+        await editor.agent.cancel(session_id)
+        return RequestPermissionResponse(outcome=DeniedOutcome(outcome="cancelled"))
+
+    monkeypatch.setattr(Editor, "request_permission", cancel_instead)
+    scripted.script(call("execute", command="touch /data/a"), "Still here.")
+    async with editing(approve=["execute"]) as editor:
+        assert await editor.say("Go.") == "cancelled"
+        assert await editor.say("Hello?") == "end_turn"
+    assert (os.listdir(tmp_path), editor.answer()) == ([], "Still here.")
