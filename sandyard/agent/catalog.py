@@ -30,7 +30,8 @@ class Entry(BaseModel):
     title: str
     updated: float = 0
     turns: list[TurnStart] = []
-    settings: dict[str, Any] = {}  # of its latest sandbox
+    latest_sandbox: str = ""
+    settings: dict[str, Any] = {}  # of that one
     sandboxes: dict[str, str] = {}  # every one that it may have had: `ThreadSandbox.memory_key` by name
 
 

@@ -108,7 +108,7 @@ class Conversations:
             async with sandbox.returning_to(moment.files):
                 await portal.in_thread(partial(history.make_latest, self._checkpointer, name, earlier))
             # Last, so that a rewind that is cut off can be asked for again.
-            entry.updated, entry.sandboxes[sandbox.name] = time.time(), sandbox.memory_key
+            entry.updated = time.time()
             await portal.in_thread(partial(catalog.save, self._store, entry))
             await portal.in_thread(partial(catalog.delete_snapshots, undone))
             await destroy_forks(sandbox.name, self._config)

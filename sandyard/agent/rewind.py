@@ -14,7 +14,7 @@ from sandyard.agent import catalog, history
 from sandyard.agent.storage import Storage
 from sandyard.sandboxes import portal, state
 from sandyard.sandboxes.config import Config
-from sandyard.sandboxes.errors import SandyardError, SandyardWarning
+from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarning
 from sandyard.sandboxes.threads import ThreadSandbox
 
 T = TypeVar("T")
@@ -75,13 +75,13 @@ class TurnMiddleware(AgentMiddleware):
         sandbox = ThreadSandbox(name, self._config)
 
         def record() -> None:
-            if (entry := catalog.load(self._store, name)) and sandbox.name not in entry.sandboxes:
+            if (entry := catalog.load(self._store, name)) and entry.latest_sandbox != sandbox.name:
                 self._save(entry, sandbox)
 
         await portal.in_thread(record)
 
     def _save(self, entry: catalog.Entry, sandbox: ThreadSandbox) -> None:
-        entry.updated = time.time()
+        entry.updated, entry.latest_sandbox = time.time(), sandbox.name
         entry.sandboxes[sandbox.name] = sandbox.memory_key
         entry.settings = self._config.model_dump(mode="json", include=_KEPT_SETTINGS, exclude_unset=True)
         catalog.save(self._store, entry)
@@ -90,7 +90,13 @@ class TurnMiddleware(AgentMiddleware):
 def latest_sandbox(entry: catalog.Entry, config: Config) -> ThreadSandbox:
     """The sandbox that the conversation last used, with `config` giving the settings that are not kept."""
     others = config.model_fields_set - _KEPT_SETTINGS
-    return ThreadSandbox(entry.name, Config(**entry.settings, **{key: getattr(config, key) for key in others}))
+    sandbox = ThreadSandbox(entry.name, Config(**entry.settings, **{key: getattr(config, key) for key in others}))
+    if sandbox.name != entry.latest_sandbox:
+        raise ConfigError(
+            f"The last turn of {entry.name!r} ran with another env, setup or [providers] than the configuration now "
+            "gives. Use the configuration of that turn, or take one more turn with this one"
+        )
+    return sandbox
 
 
 def _thread_id() -> str:

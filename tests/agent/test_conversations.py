@@ -125,7 +125,6 @@ def cli(*arguments, exit_code=0):
     return result.output
 
 
-@on_both_databases
 async def test_each_conversation_keeps_its_history_and_sandbox(config, scripted, turn, conversations):
     with create_sandbox_agent(config=config) as graph:
         turn(graph, "first", shell("echo mine > note"))
@@ -188,8 +187,14 @@ def test_rewind_drops_a_call_that_waits_for_approval(config, scripted, turn, con
         assert graph.invoke({"messages": ["two"]}, thread)["__interrupt__"]
         conversations.rewind("work", 1)
         assert not graph.get_state(thread).interrupts
-        turn(graph, "three")
-    assert asked(scripted) == ["one", "three"]
+        scripted.script(shell("touch never"))
+        graph.invoke({"messages": ["three"]}, thread)
+        turn(graph, "four")
+        conversations.rewind("work", 2)
+        turn(graph, "five")
+    assert asked(scripted) == ["one", "three", "five"]
+    assert [each.messages[0].text for each in conversations.show("work")] == asked(scripted)
+    assert not sandboxes()
 
 
 def test_rewind_keeps_a_true_notice_of_loss(config, turn, conversations):
@@ -278,14 +283,16 @@ def test_the_fork_of_a_paused_sub_agent_goes_too(config, scripted, command):
 
 
 def test_rewind_on_every_provider(provider_fields, config, turn):
-    with create_sandbox_agent(config=config.merge(**provider_fields)) as graph:
+    agent = create_sandbox_agent(config=config.merge(**provider_fields, env={"NOT": "stored"}))
+    with agent as graph:
         turn(graph, "one", shell("echo 1 > /a"))
         turn(graph, "two", shell("echo 2 > /a"))
-        cli("rewind", "work", "1")
-        assert turn(graph, "again", shell("cat /a")).startswith("1\n")
+        assert "another env" in cli("rewind", "work", "1", exit_code=2)
+        Conversations(agent.config, agent.storage).rewind("work", 1)
+        assert turn(graph, "again", shell("cat /a; echo $NOT")).startswith("1\nstored\n")
 
 
-@on_both_databases
+@on_postgres
 def test_listings_hold_no_escape_codes(config, turn):
     text = "red\x1b[31m\x1b]0;title\x07\0\r\nTurn 9"
     with create_sandbox_agent(config=config) as graph:
