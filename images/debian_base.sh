@@ -20,7 +20,7 @@ case $2 in
     data) contents=(--variant=essential --include="$python,python3-pandas,python3-matplotlib") ;;
     busybox) contents=(--variant=extract --include=busybox-static) ;;
     postgres)
-        # The query compiler, Perl and the locales are two thirds of the whole, and the server runs without them.
+        # The query compiler, Perl and the locales are most of the whole, and the server runs without them.
         contents=(--variant=extract --include=postgresql,dash,coreutils
             "$(leave_out libllvm14 locales debconf ssl-cert postgresql-common postgresql-client-common)")
         ;;

@@ -2,7 +2,7 @@
 ARG BASE=postgres:15
 FROM ${BASE}
 
-# Debian's packages are only unpacked, so there are no accounts, and /tmp may be missing.
+# Debian's packages are only unpacked, so there are no accounts and no /tmp.
 RUN echo "tester:x:4321:4321::/tmp:/bin/sh" >>/etc/passwd && install -d -m 1777 /tmp
 USER 4321:4321
 
