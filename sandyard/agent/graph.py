@@ -14,6 +14,7 @@ from langgraph.graph.state import CompiledStateGraph
 from sandyard.agent import memory
 from sandyard.agent.approvals import pauses
 from sandyard.agent.budget import Allowance, Budget, MainBudget
+from sandyard.agent.interrupts import InterruptibleGraph
 from sandyard.agent.jobs import job_tools
 from sandyard.agent.models import load_model
 from sandyard.agent.paths import RelativePathsMiddleware
@@ -78,6 +79,7 @@ class _Builder:
             "interrupt_on": pauses(settings.approve, self._given.get("interrupt_on")) or None,
         }
         graph: Graph = create_deep_agent(model, **{**self._given, **merged})
+        graph.__class__ = InterruptibleGraph  # deepagents takes no class to build. Copies keep it.
         known = set(graph.nodes["tools"].bound.tools_by_name)  # type: ignore[attr-defined]
         for spec in subagents:
             known.update(map(tool_name, spec.get("tools", ())), _tools_of(spec.get("middleware", ())))

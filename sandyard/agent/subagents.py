@@ -1,5 +1,6 @@
 """Middleware for delegation: forks for isolated sub-agents, and limits on who has which tool."""
 
+import contextvars
 from collections.abc import Collection
 from typing import Any
 
@@ -41,7 +42,8 @@ class Isolation(AgentMiddleware[Any, Any]):
         finally:
             isolated_call.reset(token)
             if not is_paused:
-                portal.run(self._scope.end_fork(running_thread(), call))
+                # In a context of its own, which the run's Ctrl-C does not reach.
+                contextvars.Context().run(portal.run, self._scope.end_fork(running_thread(), call))
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncCallTool) -> ToolResult:
         if not (call := self._isolated_call(request)):

@@ -31,6 +31,9 @@ _loop: asyncio.AbstractEventLoop | None = None
 _background: set[asyncio.Task[Any]] = set()
 _caller: contextvars.ContextVar["_Caller"] = contextvars.ContextVar("caller")
 
+# Signals reach only the main thread. Setting this event interrupts the blocking calls of threads that work for it.
+interruption: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("interruption", default=None)
+
 
 class _Selector(selectors.DefaultSelector):
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
@@ -228,9 +231,11 @@ class _Job(Generic[T]):
 
 def _wait_interruptibly(inbox: queue.SimpleQueue[T]) -> T:
     """A signal that the kernel hands to another thread does not wake this one, which alone can act on it."""
-    while True:
+    interrupted = interruption.get()
+    while not (interrupted and interrupted.is_set()):
         with suppress(queue.Empty):
             return inbox.get(timeout=_SIGNAL_CHECK_SECONDS)
+    raise KeyboardInterrupt
 
 
 def _is_on_loop() -> bool:
