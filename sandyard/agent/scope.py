@@ -107,8 +107,7 @@ class _Fork(_Unnamed):
     async def _start(self) -> Session:
         if is_lasting(self._thread):
             with suppress(SandboxLostError):
-                async with named._holding(self.name, self.config) as record:
-                    return await named._attach(self.name, record, env=self.config.env)
+                return await named.attach(self.name, self.config)
         async with self._scope.tenant(self._thread).using() as original:
             snapshot = await snapshots.take(original._session, expires=time.time() + _SNAPSHOT_SECONDS)
         try:

@@ -70,11 +70,14 @@ async def create(name: str, config: Config, snapshot: Snapshot | None = None) ->
         return await _create(name, config, snapshot, record)
 
 
-async def attach(name: str) -> Session:
-    """Raises `SandboxLostError` only if it is certainly gone, and `ProviderError` if it cannot be reached just now."""
-    async with _holding(name) as record:
+async def attach(name: str, config: Config | None = None) -> Session:
+    """Raises `SandboxLostError` only if it is certainly gone, and `ProviderError` if it cannot be reached just now.
+
+    `config` gives what the record leaves out: the provider's key, and the `env` that the audit log must hide.
+    """
+    async with _holding(name, config) as record:
         pass  # Only a start that is under way is waited for, so a slow attach delays no other.
-    return await _attach(name, record)
+    return await _attach(name, record, **({"env": config.env} if config else {}))
 
 
 async def attach_or_create(name: str, config: Config) -> Session:
@@ -94,6 +97,16 @@ async def destroy(name: str, id: str | None = None, config: Config | None = None
             return False
         await _remove(record, "it was destroyed")
         return True
+
+
+async def exchange(name: str, spare: str) -> None:
+    """Give each name the other's sandbox, or its lack of one. Only the caller may use `spare`, which is not locked."""
+    async with _holding(name) as present:
+        for target, record in ((name, Record.load(_path(spare))), (spare, present)):
+            if record:
+                record.model_copy(update={"name": target}).save(_path(target))
+            else:
+                _path(target).unlink(missing_ok=True)
 
 
 async def remove_if_ended(name: str) -> bool:

@@ -94,8 +94,7 @@ class ThreadSandbox:
         """Take a snapshot if there is a sandbox. None is started."""
         known = await portal.in_thread(lambda: _Whereabouts.load(self._path()))
         try:
-            async with named._holding(self.name, self.config) as record:
-                session = await named._attach(self.name, record, env=self.config.env)
+            session = await named.attach(self.name, self.config)
         except SandboxLostError:
             return SavedFiles(snapshot=None, was_lost=known is not None)
         try:
@@ -114,7 +113,7 @@ class ThreadSandbox:
                 session = await named.create(spare, self.config, snapshots.require(files.snapshot))
                 await session.close()
             yield
-            await _exchange(self.name, spare)
+            await named.exchange(self.name, spare)
             if not files.was_lost:
                 await (self._remember(session) if session else _forget(self.memory_key))
         finally:
@@ -176,16 +175,6 @@ def forget_old(now: float) -> None:
     for key, known in _Whereabouts.load_all(folder):
         if known.expires < now:
             (folder / f"{key}.json").unlink(missing_ok=True)
-
-
-async def _exchange(name: str, spare: str) -> None:
-    """Give each name the other's sandbox, or its lack of one. Only the caller uses `spare`, so that needs no lock."""
-    async with named._holding(name) as present:
-        for target, record in ((name, named.Record.load(named._path(spare))), (spare, present)):
-            if record:
-                record.model_copy(update={"name": target}).save(named._path(target))
-            else:
-                named._path(target).unlink(missing_ok=True)
 
 
 async def _forget(memory_key: str) -> None:
