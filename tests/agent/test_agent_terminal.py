@@ -126,6 +126,17 @@ def test_json_has_every_event_and_debug_adds_the_nodes(sandyard, scripted):
     assert seen[-1]["status"] == "done"
 
 
+def test_a_rejected_call_does_not_run_under_settings_that_no_longer_guard_it(sandyard, scripted, configure):
+    configure('approve = ["execute"]')
+    scripted.script(call("execute", command="touch /data/ran"), "Done.")
+    arguments = way_on(sandyard("agent", "--data", "data", "Touch").err, "--reject")
+    configure('approve = ["write_file"]')
+    refused = sandyard(*arguments)
+    assert not Path("data/ran").exists()
+    assert refused.code == 2
+    assert "waits on 'execute'" in refused.err
+
+
 def test_an_unnamed_run_pauses_and_a_new_process_approves(sandyard, scripted, configure, monkeypatch):
     Path("noisy.py").write_text(
         "print('noise')\nfrom langchain_core.tools import tool\nt = tool('t', description='t')(lambda: 1)"

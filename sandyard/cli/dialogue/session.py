@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TextIO
 
 from sandyard import ConfigError
+from sandyard.agent.approvals import pauses
 from sandyard.agent.conversations import Conversations, check_name
 from sandyard.agent.events import Approval, Event, Node, Status, Summary
 from sandyard.agent.factory import SandboxAgent, create_sandbox_agent
@@ -58,10 +59,16 @@ class Session:
         self._conclude(self._turns.start(messages))
 
     def resume(self, decision: Decision | None = None) -> None:
-        if not self.is_paused():
+        """Go on with a paused turn. It is refused if a call no longer needs approval, and so would run unasked."""
+        if not (waiting := self._turns.waiting_tools()):
             raise ConfigError(
                 f"Nothing waits for approval in conversation {self.name}. "
                 "Give it a TASK, or check the name with `sandyard conversations ls`."
+            )
+        if unguarded := sorted(waiting - pauses(self.agent.config.agent.approve, None).keys()):
+            raise ConfigError(
+                f"agent.approve: conversation {self.name} waits on {unguarded[0]!r}, which this configuration does "
+                "not list. Go on with the configuration that paused it, or add that tool"
             )
         self._conclude(self._turns.resume(decision))
 
