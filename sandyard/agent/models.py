@@ -41,6 +41,8 @@ def load_model(model: str | BaseChatModel | None, settings: AgentSettings) -> Ba
     options: dict[str, Any] = {"api_key": _require_key(variable, name), "max_retries": _RETRIES} if variable else {}
     if base_url := _variable(f"{provider.upper()}_BASE_URL"):
         options["base_url"] = base_url
+        if provider == "openai":
+            options["use_responses_api"] = False  # deepagents would choose it, and few other servers have it.
     try:
         client: BaseChatModel = init_chat_model(
             bare_name, model_provider=provider, **apply_provider_profile(name, options)

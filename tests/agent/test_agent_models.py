@@ -39,6 +39,13 @@ def test_an_endpoint_is_not_given_the_openai_key(scripted, monkeypatch):
     assert model.model_name == "qwen3:8b"
 
 
+def test_openai_base_url_leads_to_chat_completions(scripted, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", scripted.settings["base_url"])
+    scripted.script("hi")
+    assert load_model("openai:name", AgentSettings()).invoke("hello").text == "hi"
+
+
 @pytest.mark.local
 def test_a_key_in_dotenv_reaches_the_model_alone_and_rate_limits_are_retried(scripted, monkeypatch, tmp_path):
     monkeypatch.delenv(KEY_VARIABLE)
