@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.exceptions import ModelError
 from langchain_core.messages import convert_to_messages
 from langchain_core.runnables import RunnableConfig
-from langgraph.types import Command
+from langgraph.types import Command, Interrupt
 
 from sandyard import Mount, SandyardError
 from sandyard.agent.changes import MountWatch
@@ -95,6 +95,11 @@ class Turns:
                 return "paused"
             self._runner.run(self._stream(Command(resume=answers), reader))
             reviewer = self._reviewer
+        if not all(map(_requests, self._graph.get_state(self._thread).interrupts)):
+            raise SandyardError(
+                "A tool called interrupt(), which only a Python caller can answer. To be asked before a tool runs, "
+                "list it in approve under [agent]."
+            )
         return reader.stopped_by or "done"
 
     async def _stream(self, graph_input: object, reader: StreamReader) -> None:
@@ -128,9 +133,14 @@ class Turns:
                     reader.agent_names[namespace,] = name
                 agent = reader.agent_at((namespace,))
             for interrupt in task.interrupts:
-                requests = interrupt.value["action_requests"]
-                pending[interrupt.id] = [Approval(agent, each["name"], each["args"]) for each in requests]
+                if requests := _requests(interrupt):
+                    pending[interrupt.id] = [Approval(agent, each["name"], each["args"]) for each in requests]
         return pending
+
+
+def _requests(interrupt: Interrupt) -> list[dict[str, Any]]:
+    """Empty for an interrupt that a tool of the user's raised."""
+    return interrupt.value.get("action_requests", []) if isinstance(interrupt.value, dict) else []
 
 
 def _review(pending: dict[str, list[Approval]], reviewer: Reviewer) -> dict[str, dict[str, list[Decision]]] | None:

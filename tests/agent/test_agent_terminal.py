@@ -137,6 +137,19 @@ def test_a_rejected_call_does_not_run_under_settings_that_no_longer_guard_it(san
     assert "waits on 'execute'" in refused.err
 
 
+def test_a_tools_own_interrupt_fails_the_turn_and_not_the_conversation(sandyard, scripted, configure):
+    Path("asking.py").write_text(
+        "from langchain_core.tools import tool\nfrom langgraph.types import interrupt\n"
+        "ask = tool('ask', description='Asks.')(lambda: interrupt('Which?'))"
+    )
+    configure('tools = ["asking"]')
+    scripted.script(call("ask"), "Fine.")
+    failed = sandyard("agent", "--conversation", "asked", "Ask")
+    assert failed.code == 1
+    assert "called interrupt()" in failed.err
+    assert sandyard("agent", "--conversation", "asked", "Never mind").out == "Fine.\n"
+
+
 def test_an_unnamed_run_pauses_and_a_new_process_approves(sandyard, scripted, configure, monkeypatch):
     Path("noisy.py").write_text(
         "print('noise')\nfrom langchain_core.tools import tool\nt = tool('t', description='t')(lambda: 1)"
