@@ -1,7 +1,9 @@
 """From the name of a model to LangChain's client for it."""
 
 import os
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from deepagents.profiles.provider.provider_profiles import apply_provider_profile
 from langchain.chat_models import init_chat_model
@@ -40,6 +42,7 @@ def load_model(model: str | BaseChatModel | None, settings: AgentSettings) -> Ba
     variable = (is_configured_provider and settings.api_key_env) or _KEY_VARIABLES.get(provider)
     options: dict[str, Any] = {"api_key": _require_key(variable, name), "max_retries": _RETRIES} if variable else {}
     if base_url := _variable(f"{provider.upper()}_BASE_URL"):
+        _check_url(f"{provider.upper()}_BASE_URL", base_url)
         options["base_url"] = base_url
         if provider == "openai":
             options["use_responses_api"] = False  # deepagents would choose it, and few other servers have it.
@@ -53,8 +56,7 @@ def load_model(model: str | BaseChatModel | None, settings: AgentSettings) -> Ba
 
 
 def _at_endpoint(name: str, base_url: str, variable: str | None) -> BaseChatModel:
-    if not base_url.startswith(("http://", "https://")):
-        raise ConfigError('agent.base_url: must start with http:// or https://, as in "https://example.com/v1"')
+    _check_url("agent.base_url", base_url)
     return init_chat_model(
         name.removeprefix("openai:"),
         model_provider="openai",
@@ -66,10 +68,22 @@ def _at_endpoint(name: str, base_url: str, variable: str | None) -> BaseChatMode
     )
 
 
+def _check_url(setting: str, url: str) -> None:
+    with suppress(ValueError):  # which a bad host or port raises
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
+            return
+    raise ConfigError(
+        f'{setting}: must start with http:// or https:// and a valid host and port, as in "https://example.com:8080/v1"'
+    )
+
+
 def _require_key(variable: str, model: str) -> str:
-    if key := _variable(variable):
-        return key
-    raise ConfigError(f"agent.model: {model} needs a key. Set {variable} in the environment or in .env")
+    if not (key := _variable(variable)):
+        raise ConfigError(f"agent.model: {model} needs a key. Set {variable} in the environment or in .env")
+    if not (key.isascii() and key.isprintable()):  # The client's own error would quote it.
+        raise ConfigError(f"agent.model: {variable} holds a line break or a character outside ASCII. Set it again")
+    return key
 
 
 def _variable(name: str) -> str:

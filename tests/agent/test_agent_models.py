@@ -19,6 +19,7 @@ from sandyard.sandboxes.agent_settings import AgentSettings
         ({"model": "anthropic:claude", "api_key_env": "TEAM_KEY"}, "Set TEAM_KEY"),
         ({"model": "qwen", "base_url": "http://127.0.0.1:1", "api_key_env": "QWEN_KEY"}, "Set QWEN_KEY"),
         ({"model": "qwen", "base_url": "127.0.0.1:1"}, "must start with http"),
+        ({"model": "qwen", "base_url": "http://127.0.0.1:port/v1"}, "valid host and port"),
         ({"model": "nobody:model"}, "cannot load"),
         (
             {"model": "openai:gpt", "api_key_env": KEY_VARIABLE, "subagents": [subagent("a", model="anthropic:c")]},
@@ -29,6 +30,14 @@ from sandyard.sandboxes.agent_settings import AgentSettings
 def test_a_model_that_cannot_work_is_named_on_entry(scripted, settings, message):
     with pytest.raises(ConfigError, match=message), create_sandbox_agent(config=Config(agent=settings)):
         pass
+
+
+@pytest.mark.parametrize("key", ["secret\nline", "secret\u201d"])
+def test_a_key_that_cannot_be_sent_is_refused_and_not_shown(scripted, monkeypatch, key):
+    monkeypatch.setenv(KEY_VARIABLE, key)
+    with pytest.raises(ConfigError, match=KEY_VARIABLE) as refusal:
+        load_model(None, AgentSettings(**scripted.settings))
+    assert "secret" not in str(refusal.value)
 
 
 def test_an_endpoint_is_not_given_the_openai_key(scripted, monkeypatch):
