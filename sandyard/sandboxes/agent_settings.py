@@ -28,7 +28,7 @@ class McpServer(Section):
     command: Words | None = None
     args: tuple[Text, ...] = ()
     env: Variables = Field(default_factory=dict, repr=False)
-    url: Words | None = Field(None, repr=False)
+    url: Words | None = Field(default=None, repr=False)
     headers: dict[str, Text] = Field(default_factory=dict, repr=False)
     start_timeout: Duration = 30
     timeout: Duration = 300
@@ -51,7 +51,7 @@ class AgentSettings(Section):
     subagents: tuple[SubAgent, ...] = ()
     general_purpose: bool = True
     approve: tuple[Words, ...] = ()
-    database: Words | None = Field(None, repr=False)
+    database: Words | None = Field(default=None, repr=False)
     user: Words | None = None
     skills: tuple[HostPath, ...] = ()
     mcp: dict[Name, McpServer] = Field(default_factory=dict)
