@@ -49,6 +49,15 @@ def _not_a_flag(value: object) -> object:
     return value
 
 
+def _shell_name(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):  # It is not quoted, since it may be the value, given by mistake.
+        raise ValueError('must be the name of a variable, such as "MY_TOKEN": letters, digits and "_"')
+    return name
+
+
+_ShellName = Annotated[str, AfterValidator(_shell_name)]
+
+
 class Limits(Section):
     """What one sandbox may use. `timeout` and `output` apply to each command."""
 
@@ -110,6 +119,20 @@ class Network(Section):
         return hosts
 
 
+class Secret(Section):
+    """A value that the host adds to requests for `hosts`. Only the name of the variable that holds it is kept here."""
+
+    from_env: _ShellName
+    hosts: tuple[str, ...]
+
+    @field_validator("hosts")
+    @classmethod
+    def _some_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        if not hosts or any(host.partition(":")[0].rstrip(".") == "*" for host in hosts):
+            raise ValueError('must name the hosts that may receive it, as in ["api.example.com"]. "*" is any host')
+        return hosts
+
+
 class Config(BaseSettings, Section):
     """Everything about a sandbox. `Config(...)` holds just what it is given; `Config.load()` reads the user's own."""
 
@@ -121,6 +144,7 @@ class Config(BaseSettings, Section):
     mounts: dict[Annotated[SandboxPath, AfterValidator(_mount_point)], Mount] = Field(default_factory=dict)
     network: Network = Network()
     env: Variables = Field(default_factory=dict, repr=False)
+    secrets: dict[_ShellName, Secret] = Field(default_factory=dict)
     setup: tuple[Text, ...] = ()
     cache_setup: bool = True
     workdir: SandboxPath = "/workspace"
