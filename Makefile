@@ -35,10 +35,12 @@ ifeq ($(shell uname):$(shell id -u),Linux:0)
 AS_PLAIN_USER := $(BIN)/python scripts/as_plain_user.py $(PYTEST) -p no:cacheprovider -m "not slow" \
 	tests/conformance/test_providers.py tests/providers
 else
-AS_PLAIN_USER := @echo "Skipping the second pass as another user: it needs root on Linux."
+AS_PLAIN_USER := @echo "Skipping the second pass as another user: it needs root on Linux."; :
 endif
+# To save time, `make test` leaves these out of that pass.
+SAME_FOR_ANY_USER := TestLangChain or test_manager_ or (docker and (test_process_ or test_snapshot_ or test_s5_ or test_s6_))
 
-.PHONY: help demo test lint sandbox-test bench soak images test-images engine-local engine-docker
+.PHONY: bytecode help demo test lint sandbox-test bench soak images test-images engine-local engine-docker
 # Two package installations at once would fight over one lock.
 .NOTPARALLEL:
 
@@ -48,10 +50,10 @@ help: ## List these targets
 demo: $(INSTALLED) engine-local ## Analyse a CSV in a sandbox and stop a runaway program; needs no key and no Docker
 	$(BIN)/python examples/demo.py
 
-test: lint $(ENGINES) ## Lint, then run every test this machine can, naming those it skips
+test: lint bytecode $(ENGINES) ## Lint, then run every test this machine can, naming those it skips
 	@# A folder must be named for its conftest.py to print the table of providers.
 	$(PYTEST) $(sort $(dir $(wildcard tests/*/test_*.py))) $(wildcard tests/test_*.py)
-	$(AS_PLAIN_USER)
+	$(AS_PLAIN_USER) -k "not ($(SAME_FOR_ANY_USER))"
 
 lint: $(INSTALLED) ## Check style, formatting, types and the direction of imports
 	$(BIN)/ruff check .
@@ -59,11 +61,11 @@ lint: $(INSTALLED) ## Check style, formatting, types and the direction of import
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-sandbox-test: $(INSTALLED) $(ENGINES) ## Run the conformance suites on every provider; PROVIDER=name picks one
+sandbox-test: bytecode $(ENGINES) ## Run the conformance suites on every provider; PROVIDER=name picks one
 	$(CONFORMANCE)
 	$(if $(filter-out local docker,$(PROVIDER)),,$(AS_PLAIN_USER))
 
-bench: $(INSTALLED) engine-local ## Time the backends beside plain `docker exec`
+bench: bytecode engine-local ## Time the backends beside plain `docker exec`
 	@images/build.sh --missing python
 	$(BIN)/python -m benchmarks
 
@@ -75,6 +77,10 @@ images: ## Build sandyard-python and sandyard-data from Debian's packages, or on
 
 test-images: ## Build those of the tests' images that are missing
 	@images/build.sh --missing python test-busybox test-entrypoint test-postgres test-user
+
+# As an installation would have it. Under PYTHONDONTWRITEBYTECODE, each program that a test starts would compile it all.
+bytecode: $(INSTALLED)
+	@$(BIN)/python -m compileall -q sandyard
 
 engine-local engine-docker: engine-%:
 	@scripts/prepare_engine.sh $*

@@ -13,9 +13,11 @@ from sandyard.testing._tools import ToolCases
 from sandyard.testing._transfer import TransferCases
 
 
-class ImageCases(MountCases, ToolCases, TransferCases, CommandCases, ApiCases):
-    """The topics that need nothing of an image but a POSIX shell and its tools."""
+class FileCases(MountCases, ToolCases, TransferCases, ApiCases):
+    """These need nothing of an image but a POSIX shell and its tools. An entrypoint has no bearing on them."""
 
+
+class ImageCases(CommandCases):
     image: ClassVar[str]
 
     # A minute's wait tests the layers above the image.
@@ -33,7 +35,7 @@ class ImageCases(MountCases, ToolCases, TransferCases, CommandCases, ApiCases):
 
 
 @pytest.mark.docker("sandyard-test-busybox")
-class TestBusyBox(ImageCases):
+class TestBusyBox(ImageCases, FileCases):
     image = "sandyard-test-busybox"
 
     def test_s10_image_has_no_python_bash_or_gnu_tools(self, box: Sandbox) -> None:
@@ -59,7 +61,7 @@ class TestOwnEntrypoint(ImageCases):
 
 
 @pytest.mark.docker("sandyard-test-user")
-class TestOwnUser(ImageCases):
+class TestOwnUser(ImageCases, FileCases):
     image = "sandyard-test-user"
 
     def test_commands_and_file_calls_act_as_the_images_user(self, box: Sandbox) -> None:
