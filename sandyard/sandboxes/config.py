@@ -16,6 +16,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sandyard.sandboxes.agent_settings import AgentSettings
+from sandyard.sandboxes.network.hosts import Pattern
 from sandyard.sandboxes.providers.registry import provider_class, require_provider
 from sandyard.sandboxes.section import Section, explained
 from sandyard.sandboxes.units import format_size
@@ -104,19 +105,16 @@ class Mount(Section):
 
 
 class Network(Section):
-    """By default there is none. `direct` gives the provider's ordinary network, with nothing filtered."""
+    """By default there is none. `allow` opens some hosts through a proxy; `direct` is the provider's own network."""
 
-    allow: tuple[str, ...] = ()
+    allow: tuple[Pattern, ...] = ()
     direct: bool = False
 
-    @field_validator("allow")
-    @classmethod
-    def _no_allow_list(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
-        if hosts:
-            raise ValueError(
-                "this version cannot limit the network to some hosts. Leave it empty, or set direct = true"
-            )
-        return hosts
+    @model_validator(mode="after")
+    def _one_way_out(self) -> Self:
+        if self.allow and self.direct:
+            raise ValueError("allow would limit nothing with direct = true. Set direct = false, or allow = []")
+        return self
 
 
 class Secret(Section):
@@ -185,9 +183,17 @@ class Config(BaseSettings, Section):
         for name, options in layer.providers.items():
             with explained(origin, "providers", name):
                 provider_class(name).Options.model_validate(options)
-        return self.model_copy(
+        merged = self.model_copy(
             update={key: _overlay(getattr(self, key), getattr(layer, key)) for key in layer.model_fields_set}
         )
+        with explained(origin, "network"):  # Two layers, each sound alone, can disagree.
+            Network.model_validate(merged.network.model_dump())
+        return merged
+
+    def _allowed_hosts(self) -> list[str]:
+        """What the proxy admits. With `direct` it runs only to add secrets, and must not get in the way of the rest."""
+        for_secrets = [host for secret in self.secrets.values() for host in secret.hosts]
+        return list(dict.fromkeys([*(["*"] if self.network.direct else self.network.allow), *for_secrets]))
 
     @field_validator("provider")
     @classmethod

@@ -112,7 +112,7 @@ def test_files_as_windows_saves_them(toml, project):
         ('mounts."/usr" = "x"', 'mounts."/usr"', "at /data instead"),
         ('mounts."/data" = "x:ro"', 'mounts."/data".source', "read_only = true"),
         ('mounts."/data" = { source = "x", readonly = true }', 'mounts."/data".readonly', "Did you mean 'read_only'?"),
-        ('network.allow = ["example.com"]', "network.allow", "direct = true"),
+        ('network.allow = "example.com"', "network.allow", "must be a list"),
         ("memory = 512m", "not valid TOML", "quotes"),
     ],
 )

@@ -1,0 +1,1 @@
+"""What crosses the wall of a sandbox that has no network of its own."""

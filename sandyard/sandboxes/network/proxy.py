@@ -1,0 +1,180 @@
+"""The host's end of a sandbox's proxy: HTTP and CONNECT, to listed hosts only. All that the client sends is hostile."""
+
+import asyncio
+import logging
+import re
+import ssl
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+import h11
+
+from sandyard.sandboxes.audit import Trail
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.network.gate import Connector, Gate, Refusal, Resolver, connect, resolve
+from sandyard.sandboxes.network.hosts import Hosts, Target
+from sandyard.sandboxes.network.peer import MAX_HEADERS, Peer, splice
+from sandyard.sandboxes.network.relay import Headers, onward_headers, relay
+
+MAX_CONNECTIONS = 128
+HEADERS_TIMEOUT = 30.0
+_LINGER = 5.0
+_HTTP_URL = re.compile(r"http://([^/?#]*)([^#]*)", re.IGNORECASE)
+_ESTABLISHED = h11.Response(status_code=200, headers=[], reason=b"Connection established")
+
+_log = logging.getLogger(__name__)
+
+
+class Interceptor(Protocol):
+    """Changes requests on their way out. It is asked only about listed hosts, spelled as in a `Target`."""
+
+    def tls_for(self, host: str, port: int) -> tuple[ssl.SSLContext, ssl.SSLContext] | None:
+        """To end TLS for this CONNECT: the context that faces the sandbox, then the one that verifies the server."""
+
+    def rewrite(self, host: str, port: int, is_tls: bool, headers: Headers) -> Headers:
+        """The headers to send. Names keep the client's letter case."""
+
+
+class _Tunnel(NamedTuple):
+    """A CONNECT whose TLS ends here. Every request inside it goes to its target."""
+
+    target: Target
+    tls: ssl.SSLContext
+
+
+class Proxy:
+    """Serves the connections of one sandbox."""
+
+    def __init__(
+        self,
+        config: Config,
+        trail: Trail,
+        interceptor: Interceptor | None = None,
+        *,
+        resolver: Resolver = resolve,
+        connector: Connector = connect,
+    ) -> None:
+        self._gate = Gate(Hosts(config._allowed_hosts()), trail, resolver, connector)
+        self._interceptor = interceptor
+        self._connections = 0
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answer one connection until it ends. Closes the writer, and raises nothing but a cancellation."""
+        client = Peer(reader, writer, h11.SERVER)
+        self._connections += 1
+        try:
+            if self._connections > MAX_CONNECTIONS:
+                await _refuse(client, Refusal(503, f"a sandbox may have {MAX_CONNECTIONS} connections at once"))
+            else:
+                await self._converse(client)
+                await client.close()
+        except Exception as error:
+            # Only the type, since h11 quotes headers, and those may hold a secret by now.
+            _log.debug("A connection through the proxy ended with %s", type(error).__name__)
+        finally:
+            self._connections -= 1
+            client.abort()
+
+    async def _converse(self, client: Peer) -> None:
+        tunnel, request = None, None
+        try:
+            while request := await _next_request(client):
+                if request.method == b"CONNECT" and not tunnel:
+                    if not (tunnel := await self._connect(client, request)):
+                        return
+                    continue
+                await self._forward(client, request, tunnel)
+                if client.http.our_state is h11.SWITCHED_PROTOCOL:
+                    return
+                if (client.http.our_state, client.http.their_state) != (h11.DONE, h11.DONE):
+                    break
+                client.http.start_next_cycle()
+                request = None
+        except Refusal as refusal:
+            await _refuse(client, refusal, has_body=not request or request.method != b"HEAD")
+        except h11.RemoteProtocolError as error:
+            await _refuse(client, _too_large() if error.error_status_hint == 431 else _not_http())
+        await _linger(client)
+
+    async def _connect(self, client: Peer, request: h11.Request) -> _Tunnel | None:
+        """Carry the bytes to their end, unless the interceptor wants to see the requests inside."""
+        target = self._gate.admit(request.target.decode("latin-1"))
+        if not isinstance(client.http.next_event(), h11.EndOfMessage):
+            raise Refusal(400, "CONNECT cannot have a body")
+        if self._interceptor and (contexts := self._interceptor.tls_for(*target)):
+            await client.accept_tls(_ESTABLISHED, contexts[0], HEADERS_TIMEOUT)
+            return _Tunnel(target, contexts[1])
+        server = Peer(*await self._gate.open(target), h11.CLIENT)
+        try:
+            await client.send(_ESTABLISHED)
+            await splice(client, server)
+        finally:
+            server.abort()
+        return None
+
+    async def _forward(self, client: Peer, request: h11.Request, tunnel: _Tunnel | None) -> None:
+        target, path = self._destination(request, tunnel)
+        if request.method.upper() in (b"CONNECT", b"TRACE"):  # TRACE asks a server to echo the headers, secrets too.
+            raise Refusal(405, f"{request.method.upper().decode()} is not passed on to a server")
+        headers = onward_headers(request, target.authority(443 if tunnel else 80))
+        if self._interceptor:
+            headers = self._interceptor.rewrite(target.host, target.port, bool(tunnel), headers)
+        onward = h11.Request(method=request.method, target=path, headers=headers)
+        server = Peer(*await self._gate.open(target, tunnel.tls if tunnel else None), h11.CLIENT)
+        try:
+            await relay(onward, client, server)
+        finally:
+            server.abort()
+
+    def _destination(self, request: h11.Request, tunnel: _Tunnel | None) -> tuple[Target, bytes]:
+        if tunnel:
+            if not request.target.startswith(b"/"):  # A server would believe a whole URL over the Host header.
+                raise Refusal(400, "a request inside a tunnel must give a path, not a URL")
+            return tunnel.target, request.target
+        if not (url := _HTTP_URL.match(request.target.decode("latin-1"))):
+            raise Refusal(400, "this is a proxy. Ask it for a whole http:// URL, or use CONNECT for anything else")
+        return self._gate.admit(url[1], 80), b"/" + url[2].removeprefix("/").encode("latin-1")
+
+
+async def _next_request(client: Peer) -> h11.Request | None:
+    try:
+        async with asyncio.timeout(HEADERS_TIMEOUT):
+            event = await client.receive()
+    except TimeoutError:
+        if client.http.trailing_data[0]:
+            raise Refusal(408, f"the headers of a request must arrive within {HEADERS_TIMEOUT:g} s") from None
+        return None
+    if not isinstance(event, h11.Request):
+        return None
+    # h11 counts only while the headers are incomplete.
+    if len(event.target) + sum(len(name) + len(value) for name, value in event.headers) > MAX_HEADERS:
+        raise _too_large()
+    return event
+
+
+def _too_large() -> Refusal:
+    return Refusal(431, f"the headers of a request may take {MAX_HEADERS >> 10} KiB")
+
+
+def _not_http() -> Refusal:
+    return Refusal(400, "this is not valid HTTP/1.1. Use this proxy with an http:// address, for HTTPS too")
+
+
+async def _refuse(client: Peer, refusal: Refusal, *, has_body: bool = True) -> None:
+    if client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+        raise ConnectionAbortedError  # Part of a response has gone out, and must not pass for the whole.
+    # The status line has the message too, since that is all that most clients show of a failed CONNECT.
+    message = f"Sandyard: {refusal}".encode()
+    headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(message) + 1)), ("Connection", "close")]
+    await client.send(h11.Response(status_code=refusal.status, headers=headers, reason=message))
+    if has_body:
+        await client.send(h11.Data(message + b"\n"))
+
+
+async def _linger(client: Peer) -> None:
+    """Closing on a client that is still sending would reset the connection, and lose it the answer."""
+    client.end_writing()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LINGER):
+            while await client.read():
+                pass
