@@ -127,6 +127,12 @@ class Channel:
             await self._give_up("its guest sent a malformed reply")
         raise OSError(failure["errno"], failure["message"])
 
+    async def drain(self) -> None:
+        """Wait until the stream has taken what has been posted so far."""
+        if self._outbox:
+            self._mail_taken.clear()
+            await self._mail_taken.wait()
+
     def end(self, reason: str | None) -> asyncio.Task[str]:
         """Fail every call, now and later. The first reason stands; `None` means that the stream ended."""
         if not self._ending:
@@ -221,8 +227,7 @@ class Channel:
                     call.note_progress(len(chunk))
                     self._post(frames.DATA, call, chunk)
                     if len(self._outbox) > 4:  # Credit alone would let a guest that never reads fill the outbox.
-                        self._mail_taken.clear()
-                        await self._mail_taken.wait()
+                        await self.drain()
             self._post(frames.END, call)
         except Exception as error:
             call.inbox.put_nowait(error)

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -17,6 +17,9 @@ from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Plan, Provider
 from sandyard.sandboxes.providers.registry import first_available
 from sandyard.sandboxes.session import Session
+
+if TYPE_CHECKING:
+    from sandyard.sandboxes.network.secrets import Vault
 
 T = TypeVar("T")
 
@@ -53,8 +56,9 @@ async def _start(config: Config, snapshot: snapshots.Snapshot | None, name: str 
     started = time.monotonic()
     if snapshot:
         config = snapshots.config_for(snapshot, config)
+    vault = await open_vault(config)
     plan = Plan(secrets.token_hex(8), Owner.current(), config, mounts.prepare(config), is_named=bool(name))
-    session = await first_available(config, lambda provider: _boot(provider, plan, name, key))
+    session = await first_available(config, lambda provider: _boot(provider, plan, name, key, vault))
     async with closed_on_failure(session):
         await (mounts.verify(session, plan.mounts) if session.instance.binds_mounts else session.fill_mounts())
         is_chosen = "workdir" in config.model_fields_set
@@ -70,6 +74,17 @@ async def _start(config: Config, snapshot: snapshots.Snapshot | None, name: str 
         )
         await (snapshots.restore(session, snapshot) if snapshot else setup.apply(session))
     return session
+
+
+async def open_vault(config: Config, authority: str | None = None) -> "Vault | None":
+    """Read the values of the secrets, if there are any. Raises `ConfigError` for one that cannot be used."""
+
+    def load() -> "Vault":
+        from sandyard.sandboxes.network.secrets import Vault
+
+        return Vault(config, authority)
+
+    return await portal.in_thread(load) if config.secrets else None
 
 
 @asynccontextmanager
@@ -104,7 +119,7 @@ async def retried(start: Callable[[], Awaitable[T]]) -> T:
     )(attempt)
 
 
-async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | None) -> Session:
+async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | None, vault: "Vault | None") -> Session:
     enforcement = await provider.enforcement()
     limits.require_enforceable(plan.config, provider, enforcement)
     if provider.name not in _swept:
@@ -118,7 +133,8 @@ async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | Non
     instance = await provider.create(plan)
     settings = {
         "workdir": plan.config.workdir,
-        "env": plan.config.env,
+        "env": plan.config.env | (vault.placeholders if vault else {}),
+        "trust": vault and vault.trust,
         "limits": plan.config.limits.model_dump(),
         "mounts": list(plan.mounts),
         "synced": [] if instance.binds_mounts else mounts.folders_to_make(plan.mounts),
@@ -129,6 +145,10 @@ async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | Non
         "in_memory": [],
         **instance.guest_settings,
     }
+    if plan.config.network.allow or plan.config.secrets:
+        from sandyard.sandboxes.network.gateway import bypassed_hosts
+
+        settings["no_proxy"] = bypassed_hosts(plan.config)
     try:
         with suppress(OSError):  # If the guest is gone, the first call finds out why.
             async with asyncio.timeout(_BOOT_SECONDS):
@@ -136,4 +156,4 @@ async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | Non
     except BaseException:
         await asyncio.shield(portal.in_background(instance.destroy()))
         raise
-    return Session(plan.id, provider.name, plan.config, enforcement, instance, name, plan.expires, plan.mounts)
+    return Session(plan.id, provider.name, plan.config, enforcement, instance, name, plan.expires, plan.mounts, vault)

@@ -22,6 +22,7 @@ from sandyard.sandboxes.guest.frames import FILE_WORKERS
 from sandyard.sandboxes.providers.base import Enforcement, Instance
 
 if TYPE_CHECKING:
+    from sandyard.sandboxes.network.secrets import Vault
     from sandyard.sandboxes.sync.mirror import Mirror
 
 T = TypeVar("T")
@@ -51,11 +52,13 @@ class Session:
         name: str | None = None,
         expires: float | None = None,
         mounts: Mapping[str, Mount] | None = None,
+        vault: "Vault | None" = None,
     ) -> None:
         self.id, self.provider, self.config, self.enforcement = id, provider, config, enforcement
         self.instance, self.name, self.expires = instance, name, expires
         self.is_shared = False
-        self.trail = Trail(id, name, provider, config.env.values())
+        self.vault = vault
+        self.trail = Trail(id, name, provider, [*config.env.values(), *(vault.values if vault else ())])
         self.channel = Channel(instance, self._on_break)
         self._loop = portal.loop()
         self._ended = self._loop.create_future()
@@ -67,6 +70,10 @@ class Session:
         self._mirror = self._mirror_of(mounts) if config.mounts and not instance.binds_mounts else None
         self._last_sync: asyncio.Task[None] | None = None
         _open_sessions.add(self)
+        if config.network.allow or config.secrets:
+            from sandyard.sandboxes.network.gateway import open_gateway
+
+            open_gateway(self)
 
     @property
     def idle_seconds(self) -> float:

@@ -21,6 +21,8 @@ MAX_VALUES = 110_000  # in one reply
 MAX_CHUNK = 128 << 10
 WINDOW = 512 << 10
 FILE_WORKERS = 4
+MAX_TUNNELS = 128  # connections to the proxy, and as many again to forwarded ports
+CONNECTED, HALF_CLOSED = b"+", b"."  # what a tunnel says about itself, in `STDERR` frames
 
 _PREFIX = struct.Struct("!BII")  # kind, call, length of the body
 _CHUNK_OVERHEAD = 64

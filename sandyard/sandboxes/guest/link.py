@@ -112,6 +112,11 @@ class Call:
         self._receipts = frames.Receipts()
 
     @property
+    def siblings(self) -> dict[int, Call]:
+        """The open calls of the same host, as they come and go."""
+        return self._link.calls
+
+    @property
     def is_congested(self) -> bool:
         return bool(self._backlog)
 

@@ -39,6 +39,10 @@ def main(settings: dict[str, Any]) -> None:
     layout = Layout(settings)
     layout.provide_mount_points(settings.get("synced", []))
     layout.furnish()
+    if settings.get("trust"):
+        from . import trust
+
+        trust.install(layout, **settings["trust"])
     kernel.give_up_privileges(layout.uid, layout.gid)
     guest = Guest(settings, layout)
     kernel.install_filter()
@@ -69,6 +73,11 @@ class Guest:
         self._limits.seal()
         if settings["ttl"] is not None:
             self._expire_at(time.time() + settings["ttl"])
+        if settings.get("no_proxy"):
+            from .tunnels import ProxyPort
+
+            self._proxy_port = ProxyPort(self.reactor)
+            layout.environment.update(self._proxy_port.variables(settings["no_proxy"], settings["env"]))
         if settings["key"]:
             from .doorway import Doorway
 
@@ -78,6 +87,12 @@ class Guest:
         try:
             if call.operation == "run":
                 Command(self._runner, call, **call.arguments).start()
+            elif call.operation == "accept":
+                self._proxy_port.offer(call)
+            elif call.operation == "connect":
+                from .tunnels import connect
+
+                connect(self.reactor, call)
             elif call.operation in self._prompt:
                 call.reply(self._prompt[call.operation](**call.arguments))
             else:
