@@ -100,6 +100,7 @@ class Channel:
         is_transfer: bool = False,
         send: AsyncIterator[bytes] | None = None,
         on_data: OnData | None = None,
+        max_reply: int | None = None,
     ) -> T:
         """Make one request, and return its validated reply. Cancelling it stops the work in the guest.
 
@@ -110,6 +111,7 @@ class Channel:
         if self._ending:
             await self._give_up()
         call = self._open(operation, arguments, patience, is_transfer)
+        call.max_reply = max_reply or call.max_reply
         feeder = asyncio.create_task(self._feed(call, send)) if send else None
         try:
             kind, body = await self._receive(call, on_data)

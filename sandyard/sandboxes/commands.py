@@ -5,7 +5,7 @@ import functools
 import os
 import shlex
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
@@ -60,7 +60,7 @@ async def run_command(
         if on_output:
             await portal.in_caller(functools.partial(on_output, transcript.chunk(stream, data)))
 
-    keep = None if on_output or limits.output > _MOST_KEPT_IN_GUEST else limits.output
+    keep = None if on_output else kept_in_guest(limits.output)
     arguments = describe(session, command, cwd, env)
     arguments.update(timeout=seconds, keep=keep, stdin=stdin is not None, merge=merge)
     source = _input_stream(stdin)
@@ -96,18 +96,33 @@ async def execute(
         command=command if isinstance(command, str) else shlex.join(command),
     )
     patience = (arguments["timeout"] or _FOREVER) + 1
-    try:
+
+    async def call() -> Result:
         with session.working_on(arguments["cwd"]):
             ending = await session.channel.call("run", arguments, _EXIT, patience=patience, send=stdin, on_data=take)
+        return transcript.result(ending)
+
+    return await logged(session, log, transcript, arguments["timeout"], call())
+
+
+async def logged(
+    session: Session, log: Callable[..., None], transcript: "Transcript", timeout: float | None, call: Awaitable[Result]
+) -> Result:
+    """Wait for `call`, and tell `log` how it ended. A limit that it hit is an event of its own."""
+    try:
+        result = await call
     except BaseException as error:
         log(exit_code=None, interrupted=type(error).__name__, duration=transcript.duration)
         raise
-    result = transcript.result(ending)
     log(exit_code=result.exit_code, duration=result.duration)
     if result.limit:
-        value = arguments["timeout"] if result.limit == "timeout" else getattr(session.config.limits, result.limit)
+        value = timeout if result.limit == "timeout" else getattr(session.config.limits, result.limit)
         session.trail.record("limit", limit=result.limit, value=value)
     return result
+
+
+def kept_in_guest(output_limit: int) -> int | None:
+    return None if output_limit > _MOST_KEPT_IN_GUEST else output_limit
 
 
 async def prime(session: Session) -> None:

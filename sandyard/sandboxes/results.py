@@ -1,6 +1,6 @@
 """What a command gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 LimitName = Literal["timeout", "memory", "pids", "disk"]
@@ -21,6 +21,17 @@ class Result:
     duration: float
     limit: LimitName | None
     """The limit that the sandbox hit while this command ran; of several, the first of memory, pids, disk, timeout."""
+    value: str | None = None
+    """From `python`: the `repr` of the final expression, unless there is none or it is `None`."""
+    images: tuple[bytes, ...] = field(default=(), repr=False)
+    """From `python`: matplotlib's figures, as PNG files."""
+    restarted: bool = False
+    """From `python`: whether the session lost its variables, in this call or since the one before."""
+
+    def _repr_html_(self) -> str:
+        from sandyard.sandboxes.notebook import as_html
+
+        return as_html(self)
 
 
 @dataclass(frozen=True, slots=True)

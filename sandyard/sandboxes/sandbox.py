@@ -124,6 +124,17 @@ class Sandbox(Closing):
             self._session, command, timeout=timeout, cwd=cwd, env=env, stdin=stdin, on_output=on_output
         )
 
+    @on_loop
+    async def apython(self, code: str, timeout: float | str | None = None) -> Result:
+        """Run code in the sandbox's one Python session, whose variables last from call to call. Calls take turns.
+
+        A timeout or a cancellation interrupts the code and kills the processes that it started. The variables are
+        kept unless the result says `restarted`.
+        """
+        from sandyard.sandboxes.python import run_python
+
+        return await run_python(self._session, code, timeout)
+
     async def aspawn(
         self,
         command: Command,
@@ -198,6 +209,7 @@ class Sandbox(Closing):
             await named.destroy(self.name, self.id, self.config)
 
     run = blocking(arun)
+    python = blocking(apython)
     spawn = blocking(aspawn, undo=Process.akill)
     snapshot = blocking(asnapshot, undo=Snapshot.adelete)
     destroy = blocking(adestroy)

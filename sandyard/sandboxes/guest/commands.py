@@ -15,6 +15,7 @@ from .spawn import spawn
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
     from .link import Call
     from .runner import Runner
@@ -263,12 +264,15 @@ class Command:
         if self._timed_out:
             hit.append("timeout")
         self._limits.running.discard(self._mark)
+        self._reply({"exit_code": code, "limit": hit[0] if hit else None})
+        if self._suits_standby and not self._limits.running:
+            self._runner.standby.refill()
+
+    def _reply(self, ending: dict[str, Any]) -> None:
         omitted = [0, 0]
         if self._buffer:
             for tape in (self._buffer.head, self._buffer.tail):
                 for kind, data in tape.runs():
                     self._call.push(kind, data)
             omitted, self._buffer = list(self._buffer.omitted.values()), None
-        self._call.reply({"exit_code": code, "limit": hit[0] if hit else None, "omitted": omitted})
-        if self._suits_standby and not self._limits.running:
-            self._runner.standby.refill()
+        self._call.reply({**ending, "omitted": omitted})

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .link import Call
+    from .python import Interpreter
 
 _OPEN_FILES = 65536
 _CLOCK_CHECK_SECONDS = 10
@@ -60,6 +61,7 @@ class Guest:
         self._limits = Limits(self.reactor, reaper, layout, settings)
         self._runner = Runner(self.reactor, reaper, self._limits, layout)
         self._stays = False
+        self._python: Interpreter | None = None
         self._prompt: dict[str, Callable[..., object]] = {
             "ping": lambda: None,
             "hello": lambda: {mount: _describe_mount(mount) for mount in self._mounts},
@@ -93,6 +95,11 @@ class Guest:
                 from .tunnels import connect
 
                 connect(self.reactor, call)
+            elif call.operation == "python":
+                from .python import Interpreter
+
+                self._python = self._python or Interpreter(self._runner)
+                self._python.serve(call)
             elif call.operation in self._prompt:
                 call.reply(self._prompt[call.operation](**call.arguments))
             else:

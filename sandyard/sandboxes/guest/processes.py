@@ -72,7 +72,7 @@ def end_sandbox(reason: str = "") -> None:
     with suppress(OSError):
         os.write(2, reason.encode())
     if not kernel.IS_INIT:  # For PID 1 the kernel does it.
-        _hunt(lambda pid: True, time.monotonic() + _KILL_PATIENCE)
+        kill_all(lambda pid: True)
     os._exit(0)
 
 
@@ -91,6 +91,10 @@ def mark_of(pid: int) -> int | None:
 def kill(pid: int) -> None:
     with suppress(OSError):
         os.kill(pid, signal.SIGKILL)
+
+
+def kill_all(is_wanted: Callable[[int], bool]) -> None:
+    _hunt(is_wanted, time.monotonic() + _KILL_PATIENCE)
 
 
 def _hunt(is_wanted: Callable[[int], bool], deadline: float) -> set[int]:
