@@ -19,7 +19,7 @@ __all__ = ["main"]
 # Each is a module with a function of the same name, and with a `Parser` if it reads its arguments in its own way.
 # One that has subcommands of its own has an `app` instead.
 _SANDBOX_COMMANDS = ("run", "batch", "doctor", "create", "exec", "shell", "cp", "ls", "rm", "gc", "log")
-_SUBCOMMANDS = (*_SANDBOX_COMMANDS, "agent", "chat", "acp", "conversations")
+_SUBCOMMANDS = (*_SANDBOX_COMMANDS, "agent", "chat", "acp", "mcp", "conversations")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from sandyard.sandboxes import named, portal, snapshots, state
 from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.description import describe_loss
 from sandyard.sandboxes.errors import ConfigError, SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.launch import retried
 from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER
@@ -27,7 +28,7 @@ _PLAIN_ID = re.compile(r"[a-z0-9_][a-z0-9_-]{0,63}", re.ASCII | re.IGNORECASE if
 _REMEMBERED_SECONDS = 90 * 86400
 
 # A sandbox serves a thread only under the settings that decide what it holds and what it can reach.
-_IDENTITY = {"provider", "image", "mounts", "network", "env", "setup", "workdir", "providers"}
+_IDENTITY = {"provider", "image", "mounts", "network", "env", "secrets", "setup", "workdir", "providers"}
 
 
 class _Whereabouts(state.Stored):
@@ -84,11 +85,7 @@ class ThreadSandbox:
             return None
         self._is_news = False
         await self._remember(self._current)
-        kept = f" Files under {', '.join(self.config.mounts)} are intact." if self.config.mounts else ""
-        return (
-            "The previous sandbox was lost (it expired, was removed or had its settings changed); this is a new one. "
-            f"Its files, installed packages and background processes were lost with it.{kept} Recreate what you need."
-        )
+        return describe_loss(self.config, "it expired, was removed or had its settings changed")
 
     async def save_files(self, expires: float) -> SavedFiles:
         """Take a snapshot if there is a sandbox. None is started."""

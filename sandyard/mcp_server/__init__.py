@@ -1,0 +1,1 @@
+"""The configured sandbox, served to any agent over the Model Context Protocol."""

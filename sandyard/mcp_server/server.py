@@ -1,0 +1,82 @@
+"""Speaks the protocol on standard input and output, and ends the sandbox with the connection."""
+
+import asyncio
+import importlib
+import signal
+import warnings
+from typing import Any, TextIO
+
+import anyio
+from mcp.server import Server
+from mcp.server.stdio import stdio_server
+from mcp.types import CallToolResult, Tool
+
+from sandyard import __version__
+from sandyard.mcp_server.results import failure
+from sandyard.mcp_server.scope import ConnectionScope
+from sandyard.mcp_server.tools import describe_tools, parse_call
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.description import describe_sandbox
+from sandyard.sandboxes.errors import ConfigError
+
+
+async def serve(config: Config, stdout: TextIO) -> None:
+    """Serve one client until it closes standard input. A signal ends the sandbox, and then the process."""
+    scope = ConnectionScope(config)
+    server = _server(scope)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, _die, scope, number)
+    with open(stdout.fileno(), "w", encoding="utf-8", closefd=False) as outlet:
+        try:
+            async with stdio_server(stdout=anyio.wrap_file(outlet)) as (incoming, outgoing):
+                try:
+                    await server.run(incoming, outgoing, server.create_initialization_options())
+                finally:
+                    portal.run(scope.aclose())  # It blocks, since an await here may be cancelled.
+        except* (ConnectionError, anyio.BrokenResourceError):
+            raise BrokenPipeError from None
+
+
+def _die(scope: ConnectionScope, number: int) -> None:
+    """The SDK reads and writes in threads that cannot be cancelled, so an ordinary exit would wait for the client."""
+    try:
+        portal.run(scope.aclose())
+    finally:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _server(scope: ConnectionScope) -> Server:
+    server = Server("sandyard", __version__, instructions=_instructions(scope.config))
+    show_warning = warnings.showwarning
+
+    @server.list_tools()  # type: ignore[no-untyped-call, untyped-decorator]
+    async def list_tools() -> list[Tool]:
+        return describe_tools(scope.config)
+
+    @server.call_tool(validate_input=False)  # type: ignore[untyped-decorator]
+    async def call_tool(name: str, arguments: dict[str, Any]) -> CallToolResult:
+        # The SDK swallows warnings during a request, and the user must hear of a limit that is not enforced.
+        warnings.showwarning = show_warning
+        try:
+            call = parse_call(name, arguments)
+            # This loads LangChain, which takes seconds. Neither the handshake nor a ping waits for it.
+            await asyncio.to_thread(importlib.import_module, "sandyard.mcp_server.workbench")
+            from sandyard.mcp_server.workbench import Workbench
+
+            return await Workbench(scope).carry_out(call)
+        except ConfigError as error:
+            return failure(str(error))
+        finally:
+            # The SDK fails an assertion, and stops, if a call returns just as it is cancelled.
+            await anyio.lowlevel.checkpoint_if_cancelled()
+
+    return server
+
+
+def _instructions(config: Config) -> str:
+    expiry = f", or the sandbox is {config.ttl:g} s old" if config.ttl else ""
+    lifetime = f"Files and installed packages last until you call reset, or this connection ends{expiry}."
+    return describe_sandbox(config, lifetime, is_timeout_capped=True)

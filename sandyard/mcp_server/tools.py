@@ -1,0 +1,141 @@
+"""The tools that a client sees. Their arguments are all that it can say, and none of them is a setting."""
+
+from typing import Annotated, ClassVar
+
+from mcp.types import Tool, ToolAnnotations
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import ConfigError
+
+_Path = Annotated[str, Field(description="A path in the sandbox. A relative one starts in its working folder.")]
+_Root = Annotated[
+    str | None, Field(description="Where to search. Without it, the working folder and the shared ones are covered.")
+]
+_Timeout = Annotated[
+    int | None, Field(ge=0, description="Seconds. The sandbox's own timeout is both the default and the most.")
+]
+
+
+class Call(BaseModel):
+    """A subclass is a tool, and its docstring is what the model reads."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    only_reads: ClassVar[bool] = False
+    is_idempotent: ClassVar[bool] = False
+
+
+class _Code(Call):
+    timeout: _Timeout = None
+
+
+class _Reading(Call):
+    only_reads = is_idempotent = True
+
+
+class Run(_Code):
+    """Run a shell command in the sandbox, and get its output. Any exit code but 0 makes the result an error."""
+
+    command: str
+
+
+class Python(_Code):
+    """Run Python in the sandbox, in a session that keeps its variables between calls. You get what it prints, the
+    value of its last expression, and its matplotlib figures as images."""
+
+    code: str
+
+
+class ReadFile(_Reading):
+    """Read a file in the sandbox: text with line numbers, or a PNG, JPEG, GIF or WebP file as an image."""
+
+    path: _Path
+    offset: int = Field(0, ge=0, lt=1 << 53, description="How many lines to skip.")
+    limit: int = Field(2000, ge=1, lt=1 << 53, description="The most lines to return.")
+
+
+class WriteFile(Call):
+    """Write a text file in the sandbox, replacing any that is there. Missing folders are created."""
+
+    is_idempotent = True
+
+    path: _Path
+    content: str
+
+
+class EditFile(Call):
+    """Replace exact text in a file in the sandbox. It must occur just once, unless you set replace_all."""
+
+    path: _Path
+    old_string: str
+    new_string: str
+    replace_all: bool = False
+
+
+class Ls(_Reading):
+    """List a folder in the sandbox."""
+
+    path: _Path = "."
+
+
+class Glob(_Reading):
+    """Find files in the sandbox by name."""
+
+    pattern: str = Field(description="A pattern such as **/*.csv.")
+    path: _Root = None
+
+
+class Grep(_Reading):
+    """Find the lines that hold some text, in the sandbox's files."""
+
+    pattern: str = Field(description="Literal text, not a regular expression.")
+    path: _Root = None
+    glob: str | None = Field(None, description="Search only the files that match this, such as *.py.")
+
+
+class Reset(Call):
+    """Discard the sandbox, with its files, processes and Python variables. The shared folders stay as they are. The
+    next call gets a new sandbox with the same settings."""
+
+    is_idempotent = True
+
+
+_TOOLS: dict[str, type[Call]] = {
+    "run": Run,
+    "python": Python,
+    "read_file": ReadFile,
+    "write_file": WriteFile,
+    "edit_file": EditFile,
+    "ls": Ls,
+    "glob": Glob,
+    "grep": Grep,
+    "reset": Reset,
+}
+
+
+def describe_tools(config: Config) -> list[Tool]:
+    reaches_out = bool(config.network.direct or config.network.allow or config.secrets)
+    tools = []
+    for name, tool in _TOOLS.items():
+        schema = tool.model_json_schema()
+        description = " ".join(schema.pop("description").split())
+        annotations = ToolAnnotations(
+            readOnlyHint=tool.only_reads,
+            destructiveHint=not tool.only_reads,
+            idempotentHint=tool.is_idempotent,
+            openWorldHint=reaches_out and issubclass(tool, _Code),
+        )
+        tools.append(Tool(name=name, description=description, inputSchema=schema, annotations=annotations))
+    return tools
+
+
+def parse_call(name: str, arguments: object) -> Call:
+    """Raises `ConfigError`, which names each fault and quotes no value."""
+    if name not in _TOOLS:
+        raise ConfigError(f"There is no tool {name!r:.80}. The tools are {', '.join(_TOOLS)}.")
+    try:
+        return _TOOLS[name].model_validate(arguments)
+    except ValidationError as error:
+        faults = "; ".join(f"{fault['loc'][0]!s:.80}: {fault['msg']}" for fault in error.errors()[:10])
+        raise ConfigError(f"{faults}. {name} takes {', '.join(_TOOLS[name].model_fields) or 'nothing'}.") from None

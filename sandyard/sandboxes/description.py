@@ -1,0 +1,50 @@
+"""A sandbox, put into words for a model. They name no folder of the host, and no value of `env` or of a secret."""
+
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.units import format_size
+
+
+def describe_sandbox(config: Config, lifetime: str, *, is_timeout_capped: bool = False) -> str:
+    """`lifetime` says how long its files last."""
+    limits = config.limits
+    facts = [
+        f"Each command starts a new shell in {config.workdir}, so `cd` and `export` do not carry over. Relative paths "
+        "in the file tools start there too.",
+        lifetime,
+        *(
+            f"{point} is a shared folder that you can only read."
+            if mount.read_only
+            else f"{point} is a shared folder: the user sees it, and it outlasts the sandbox. Put results there."
+            for point, mount in config.mounts.items()
+        ),
+        *([] if config.mounts else ["No folder is shared with the user, so give results in your answer."]),
+        f"Stay within these limits: {format_size(limits.memory)} of memory, {limits.cpus:g} CPU, {limits.pids} "
+        f"processes and {format_size(limits.disk)} of files outside the shared folders. Those files may count as "
+        "memory too.",
+        f"A command is stopped after {limits.timeout:g} s unless you give it "
+        f"{'a shorter' if is_timeout_capped else 'another'} timeout.",
+        _describe_network(config),
+        *(
+            f"${name} stands in for a secret, which is put into the headers of requests to {', '.join(secret.hosts)}."
+            for name, secret in config.secrets.items()
+        ),
+    ]
+    opening = "## Your sandbox\n\nThe shell and the file tools work in a Linux sandbox, apart from the user's machine."
+    return "\n".join([opening, "", *(f"- {fact}" for fact in facts)])
+
+
+def describe_loss(config: Config, causes: str) -> str:
+    kept = f" Files under {', '.join(config.mounts)} are intact." if config.mounts else ""
+    return (
+        f"The previous sandbox was lost ({causes}); this is a new one. "
+        f"Its files, installed packages and background processes were lost with it.{kept} Recreate what you need."
+    )
+
+
+def _describe_network(config: Config) -> str:
+    if config.network.direct:
+        return "The sandbox has network access."
+    hosts = dict.fromkeys([*config.network.allow, *(host for each in config.secrets.values() for host in each.hosts)])
+    if hosts:
+        return f"The sandbox reaches only these hosts, through the proxy in $HTTPS_PROXY: {', '.join(hosts)}."
+    return "The sandbox has no network, so nothing can be downloaded into it."

@@ -1,0 +1,233 @@
+"""`sandyard mcp`, driven by the SDK's own client, and by bare lines where the test must hold the process."""
+
+import asyncio
+import base64
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from mcp import ClientSession, McpError, StdioServerParameters, stdio_client, types
+
+from sandyard import Config, Sandbox
+from sandyard.mcp_server.scope import ConnectionScope
+from sandyard.mcp_server.tools import describe_tools, parse_call
+from sandyard.mcp_server.workbench import Workbench
+
+pytestmark = pytest.mark.local
+
+HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+
+
+@pytest.fixture
+def sleeper():
+    """A name that no other process has, and a command that runs under it for a while."""
+    name = f"sleeper-{secrets.token_hex(6)}"
+    return name, f"""exec python -c 'import os; os.execvp("sleep", ["{name}", "100"])'"""
+
+
+@asynccontextmanager
+async def connected(*flags, **options):
+    server = StdioServerParameters(command=sys.executable, args=["-m", "sandyard", "mcp", *flags], env=dict(os.environ))
+    async with stdio_client(server, sys.__stderr__) as streams, ClientSession(*streams, **options) as client:
+        yield client, await client.initialize()
+
+
+async def succeeds(call, tool, **arguments):
+    result = await call(tool, arguments)
+    assert not result.isError, result
+    return result.content[0].text
+
+
+async def fails(call, tool, **arguments):
+    result = await call(tool, arguments)
+    assert result.isError, result
+    return result.content[0].text
+
+
+def send(server, *messages):
+    server.stdin.write("".join(json.dumps({"jsonrpc": "2.0", **each}) + "\n" for each in messages).encode())
+    server.stdin.flush()
+
+
+def greet(server):
+    send(server, {"id": 0, "method": "initialize", "params": HELLO})
+    assert json.loads(server.stdout.readline())["result"]["serverInfo"]["name"] == "sandyard"
+    send(server, {"method": "notifications/initialized"})
+
+
+def running(command, id=1):
+    return {"id": id, "method": "tools/call", "params": {"name": "run", "arguments": {"command": command}}}
+
+
+async def test_a_client_works_in_the_configured_sandbox_and_no_other(sandyard, sleeper, is_running, wait_until):
+    async def no_roots(context):
+        asked_for_roots.append(context)
+        return types.ListRootsResult(roots=[])
+
+    asked_for_roots = []
+    Path("sandyard.toml").write_text('[env]\nCOLOUR = "ochre"\n')
+    async with connected("--data", "shared", "--timeout", "90", list_roots_callback=no_roots) as (client, hello):
+        call = client.call_tool
+        for fact in ("/data is a shared folder", "90 s unless you give it a shorter", "no network"):
+            assert fact in hello.instructions
+        assert "ochre" not in hello.instructions
+        assert os.getcwd() not in hello.instructions
+        readers = {tool.name for tool in (await client.list_tools()).tools if tool.annotations.readOnlyHint}
+        assert readers == {"read_file", "ls", "glob", "grep"}
+
+        await succeeds(call, "write_file", path="/data/a.txt", content="one\ntwo\nthrée\n")
+        await succeeds(call, "edit_file", path="/data/a.txt", old_string="two", new_string="2")
+        assert Path("shared/a.txt").read_text() == "one\n2\nthrée\n"
+        page = await succeeds(call, "read_file", path="/data/a.txt", offset=1, limit=1)
+        assert page == "2  2\n[There is more. Go on with offset=2]"
+        assert await succeeds(call, "glob", pattern="*.txt", path="/data") == "/data/a.txt"
+        assert await succeeds(call, "grep", pattern="thré") == "/data/a.txt:3:thrée"
+        assert await fails(call, "run", command="echo oh >&2; exit 3") == "oh\n[Exit code 3]"
+        assert "not found" in await fails(call, "read_file", path="missing")
+
+        await succeeds(call, "run", command=r"mkdir sub; printf '\0\1' | tee a.png > $(printf 'b\377')")
+        assert await succeeds(call, "ls") == "/workspace/a.png\n/workspace/b\\udcff\n/workspace/sub/"
+        image = (await call("read_file", {"path": "a.png"})).content[1]
+        assert (image.mimeType, base64.b64decode(image.data)) == ("image/png", b"\0\1")
+
+        await succeeds(call, "python", code="x = 6")
+        assert await succeeds(call, "python", code="print('so'); x * 7") == "so\n42"
+
+        name, command = sleeper
+        request_id = client._request_id  # The SDK's client has no call that cancels.
+        waiting = asyncio.create_task(call("run", {"command": command}))
+        await asyncio.to_thread(wait_until, lambda: is_running(name))
+        cancel = types.CancelledNotification(params=types.CancelledNotificationParams(requestId=request_id))
+        await client.send_notification(types.ClientNotification(cancel))
+        with pytest.raises(McpError, match="cancelled"):
+            await waiting
+        await asyncio.to_thread(wait_until, lambda: not is_running(name))
+        await succeeds(call, "run", command="test -e a.png")
+
+        assert "env: Extra inputs" in await fails(call, "run", command="true", env={"COLOUR": "red"})
+        assert "reset takes nothing" in await fails(call, "reset", network={"direct": True})
+        assert "The tools are run, python" in await fails(call, "mount")
+        Path("sandyard.toml").write_text('[env]\nCOLOUR = "red"\n')
+        await succeeds(call, "reset")
+        assert await succeeds(call, "run", command="ls; ls /data; echo $COLOUR") == "a.txt\nochre\n[Exit code 0]"
+        assert "NameError" in await fails(call, "python", code="x")
+    assert not asked_for_roots
+
+
+@pytest.mark.parametrize("ending", [None, signal.SIGTERM, signal.SIGKILL], ids=["end of input", "TERM", "KILL"])
+def test_the_sandbox_ends_with_the_connection(sandyard, sleeper, is_running, wait_until, ending):
+    name, command = sleeper
+    server = sandyard.start("mcp")
+    greet(server)
+    # In the background, it would outlive a mere cancellation of the call that is running.
+    send(server, running(f"({command}) > /dev/null 2>&1 &"))
+    assert not json.loads(server.stdout.readline())["result"]["isError"]
+    send(server, running(command.replace(name, f"{name}-2"), id=2))
+    wait_until(lambda: is_running(name) and is_running(f"{name}-2"))
+
+    if ending:
+        server.send_signal(ending)
+    else:
+        server.stdin.close()
+
+    assert server.wait(60) == -(ending or 0)
+    wait_until(lambda: not is_running(name) and not is_running(f"{name}-2"))
+    assert all(json.loads(line)["jsonrpc"] for line in server.stdout)
+    assert server.stderr.read() == b""
+
+
+def test_the_handshake_needs_neither_langchain_nor_a_sandbox(sandyard, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    with open("imports", "wb") as imports:
+        server = sandyard.start("mcp", "--data", "shared", stderr=imports)
+    greet(server)
+    send(server, {"id": 1, "method": "tools/list"})
+    assert json.loads(server.stdout.readline())["result"]["tools"]
+    server.stdin.close()
+
+    assert server.wait(60) == 0
+    assert "mcp_server.tools" in Path("imports").read_text()
+    assert "langchain" not in Path("imports").read_text()
+    assert not Path("shared").exists()  # A start would have made it.
+
+
+def test_a_missing_extra_is_named(sandyard):
+    program = "import sys; sys.modules['mcp'] = None; from sandyard.cli import main; main()"
+    ended = subprocess.run([sys.executable, "-c", program, "mcp"], input="", capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (2, "")
+    assert "pip install 'sandyard[mcp]'" in ended.stderr
+
+
+@pytest.mark.parametrize(("network", "reaching"), [({}, set()), ({"direct": True}, {"run", "python"})])
+def test_only_code_with_a_network_is_marked_as_reaching_out(network, reaching):
+    assert {tool.name for tool in describe_tools(Config(network=network)) if tool.annotations.openWorldHint} == reaching
+
+
+@asynccontextmanager
+async def workbench(**fields):
+    scope = ConnectionScope(Config(provider="local", **fields))
+    try:
+        yield lambda tool, arguments: Workbench(scope).carry_out(parse_call(tool, arguments))
+    finally:
+        await scope.aclose()
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The sandboxes that this process has started."""
+    boxes, start = [], Sandbox.astart
+
+    async def recording(config):
+        boxes.append(await start(config))
+        return boxes[-1]
+
+    monkeypatch.setattr(Sandbox, "astart", recording)
+    return boxes
+
+
+async def test_a_timeout_is_capped_at_the_configured_one():
+    async with workbench(limits={"timeout": 0.2}) as call:
+        assert "more than 0.2 s" in await fails(call, "run", command="sleep 30", timeout=3600)
+        assert "more than 0.2 s" in await fails(call, "python", code="import time; time.sleep(30)", timeout=3600)
+
+
+async def test_a_lost_sandbox_is_replaced_with_one_notice(started, sleeper, is_running, wait_until):
+    name, command = sleeper
+    async with workbench() as call:
+        await asyncio.gather(succeeds(call, "run", command="touch old"), succeeds(call, "ls"))
+        assert len(started) == 1
+
+        await started[0].aclose()
+        assert "previous sandbox was lost" in await succeeds(call, "run", command="test ! -e old")
+        assert await succeeds(call, "ls") == "The folder is empty"
+
+        cut_off = asyncio.create_task(fails(call, "run", command=command))
+        await asyncio.to_thread(wait_until, lambda: is_running(name))
+        await started[1].aclose()
+        assert "was not repeated" in await cut_off
+        assert "previous sandbox was lost" in await succeeds(call, "python", code="1")
+        assert len(started) == 3
+
+
+async def test_a_start_that_failed_is_tried_again_at_the_next_call(tmp_path):
+    async with workbench(mounts={"/in": {"source": tmp_path / "late", "read_only": True}}) as call:
+        assert "/in" in await fails(call, "ls")
+        (tmp_path / "late").mkdir()
+        await succeeds(call, "ls", path="/in")
+
+
+async def test_a_start_outlives_a_cancelled_call(tmp_path, wait_until):
+    setup = ["echo ran >> /data/log; until test -e /data/go; do sleep 0.02; done"]
+    async with workbench(mounts={"/data": tmp_path}, setup=setup, cache_setup=False) as call:
+        impatient = asyncio.create_task(call("ls", {}))
+        await asyncio.to_thread(wait_until, (tmp_path / "log").exists)
+        impatient.cancel()
+        await asyncio.wait([impatient])
+        (tmp_path / "go").touch()
+        assert await succeeds(call, "read_file", path="/data/log") == "1  ran"
