@@ -18,6 +18,7 @@ def acp(
     mounts: options.MountOption = None,
     timeout: options.TimeoutOption = None,
     memory: options.MemoryOption = None,
+    allow: options.AllowOption = None,
     config_file: options.ConfigOption = None,
 ) -> None:
     """Serve the agent to an editor.
@@ -34,6 +35,7 @@ def acp(
             mounts=mounts,
             timeout=timeout,
             memory=memory,
+            allow=allow,
         )
         if not all(stat.S_IFMT(os.fstat(stream).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK) for stream in (0, 1)):
             raise ConfigError("acp talks to an editor through pipes. Have the editor start it, or use `sandyard chat`.")

@@ -28,17 +28,19 @@ class AgentFlags:
     mounts: list[str] | None
     timeout: str | None
     memory: str | None
+    allow: list[str] | None
     debug: bool
     as_json: bool
     config_file: Path | None
 
     def load_config(self) -> Config:
-        return options.load_config(self.config_file, mounts=self.mounts, **self._settings())
+        return options.load_config(self.config_file, mounts=self.mounts, allow=self.allow, **self._settings())
 
     def repeated(self) -> list[str]:
         """Return the arguments that give another process the same configuration."""
         given = [("config", self.config_file), *self._settings().items()]
         given += [("mount", mount) for mount in self.mounts or ()]
+        given += [("allow", host) for host in self.allow or ()]
         return [word for flag, value in given if value is not None for word in (f"--{flag}", str(value))]
 
     def _settings(self) -> dict[str, str | None]:

@@ -27,6 +27,7 @@ def batch(
     mounts: options.MountOption = None,
     timeout: options.TimeoutOption = None,
     memory: options.MemoryOption = None,
+    allow: options.AllowOption = None,
     config_file: options.ConfigOption = None,
 ) -> None:
     """Run many tasks, each in a fresh sandbox.
@@ -38,7 +39,14 @@ def batch(
 
     with reporting_failures():
         config = options.load_config(
-            config_file, provider=provider, image=image, data=data, mounts=mounts, timeout=timeout, memory=memory
+            config_file,
+            provider=provider,
+            image=image,
+            data=data,
+            mounts=mounts,
+            timeout=timeout,
+            memory=memory,
+            allow=allow,
         )
         total = count_tasks(tasks_file)
         _protect_existing(out, tasks_file, overwrite)

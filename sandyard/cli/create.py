@@ -22,6 +22,7 @@ def create(
     mounts: options.MountOption = None,
     timeout: options.TimeoutOption = None,
     memory: options.MemoryOption = None,
+    allow: options.AllowOption = None,
     config_file: options.ConfigOption = None,
 ) -> None:
     """Start a named sandbox, and leave it running.
@@ -37,6 +38,7 @@ def create(
             mounts=mounts,
             timeout=timeout,
             memory=memory,
+            allow=allow,
             ttl=ttl,
         )
         with Sandbox.start(config, name=name) as box:

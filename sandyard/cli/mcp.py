@@ -16,6 +16,7 @@ def mcp(
     mounts: options.MountOption = None,
     timeout: options.TimeoutOption = None,
     memory: options.MemoryOption = None,
+    allow: options.AllowOption = None,
     config_file: options.ConfigOption = None,
 ) -> None:
     """Serve a sandbox to another agent.
@@ -24,7 +25,14 @@ def mcp(
     """
     with reporting_failures():
         config = options.load_config(
-            config_file, provider=provider, image=image, data=data, mounts=mounts, timeout=timeout, memory=memory
+            config_file,
+            provider=provider,
+            image=image,
+            data=data,
+            mounts=mounts,
+            timeout=timeout,
+            memory=memory,
+            allow=allow,
         )
         try:
             from sandyard.mcp_server.server import serve

@@ -25,6 +25,10 @@ TimeoutOption = Annotated[
     str | None, typer.Option("--timeout", metavar="TIME", help="Stop a command after this long: 30, 90s, 1h.")
 ]
 MemoryOption = Annotated[str | None, typer.Option("--memory", metavar="SIZE", help="The memory limit: 512m, 2g.")]
+AllowOption = Annotated[
+    list[str] | None,
+    typer.Option("--allow", metavar="HOST", help="Let the sandbox reach this host, or HOST:PORT. May be repeated."),
+]
 JsonResultOption = Annotated[bool, typer.Option("--json", help="Print one JSON result instead of live output.")]
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The sandbox's name.")]
 
@@ -40,6 +44,7 @@ def load_config(
     mounts: Sequence[str] | None = None,
     timeout: str | None = None,
     memory: str | None = None,
+    allow: Sequence[str] | None = None,
     ttl: str | None = None,
     model: str | None = None,
 ) -> Config:
@@ -49,17 +54,20 @@ def load_config(
     for key, value in {**settings, "agent.model": model}.items():
         if value is not None:
             config = _with_flag(config, key, value)
+    if allow:
+        config = _with_flag(config, "network.allow", [*config.network.allow, *allow])
     mount_flags = [*(mounts or ()), *([] if data is None else [f"{data}:/data"])]
     return config.merge(mounts=_parse_mounts(mount_flags)) if mount_flags else config
 
 
-def _with_flag(config: Config, key: str, value: str) -> Config:
+def _with_flag(config: Config, key: str, value: object) -> Config:
     """An error names the flag that was typed, not the setting behind it."""
     table, _, name = key.rpartition(".")
     try:
         return config.merge(**{table: {name: value}} if table else {name: value})
     except ConfigError as error:
-        raise ConfigError(f"--{name}: {str(error).removeprefix(f'arguments: {key}: ')}") from None
+        reason = re.sub(rf"^arguments: {re.escape(key)}[.\d]*: ", "", str(error))
+        raise ConfigError(f"--{name}: {reason}") from None
 
 
 def _parse_mounts(flags: Sequence[str]) -> dict[str, Mount]:

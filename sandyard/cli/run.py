@@ -1,5 +1,6 @@
 """`sandyard run`: one task in a fresh sandbox."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 from sandyard import ConfigError, Sandbox
 from sandyard.cli import options
 from sandyard.cli.foreground import ForegroundParser, reporting_own_failures, run_in_foreground
+from sandyard.cli.messages import say
 from sandyard.cli.script import Script
 
 
@@ -29,6 +31,15 @@ def run(
     mounts: options.MountOption = None,
     timeout: options.TimeoutOption = None,
     memory: options.MemoryOption = None,
+    allow: options.AllowOption = None,
+    publish: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--publish",
+            metavar="[HOST_PORT:]PORT",
+            help="Reach this port of the sandbox at 127.0.0.1. May be repeated.",
+        ),
+    ] = None,
     as_json: options.JsonResultOption = False,
     config_file: options.ConfigOption = None,
 ) -> None:
@@ -43,12 +54,34 @@ def run(
             command = script.command(arguments or ())
         elif file is not None or command is None:
             raise ConfigError("Give either a FILE or -c with one quoted COMMAND, as in: sandyard run -c 'echo hello'")
+        ports = [_parse_ports(flag) for flag in publish or ()]
         config = options.load_config(
-            config_file, provider=provider, image=image, data=data, mounts=mounts, timeout=timeout, memory=memory
+            config_file,
+            provider=provider,
+            image=image,
+            data=data,
+            mounts=mounts,
+            timeout=timeout,
+            memory=memory,
+            allow=allow,
         )
 
         with Sandbox.start(config) as box:
+            for host_port, port in ports:
+                say(f"127.0.0.1:{box.forward(port, host_port=host_port)} leads to port {port} in the sandbox")
             if script:
                 script.copy_into(box)
             exit_code = run_in_foreground(box, command, as_json=as_json)
     raise typer.Exit(exit_code)
+
+
+def _parse_ports(flag: str) -> tuple[int, int]:
+    """Return the port on the host, and the one in the sandbox."""
+    from sandyard.sandboxes.network.forward import checked_port
+
+    if not (ports := re.fullmatch(r"(?:([0-9]{1,9}):)?([0-9]{1,9})", flag)):
+        raise ConfigError(
+            f"--publish: {flag!r:.80} must be a port such as 8000, or 9000:8000 for another port on the host. "
+            "The address is always 127.0.0.1"
+        )
+    return checked_port("--publish", int(ports[1] or ports[2])), checked_port("--publish", int(ports[2]))

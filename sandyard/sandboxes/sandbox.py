@@ -3,9 +3,10 @@
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from sandyard.sandboxes import named, portal, snapshots, transfer
 from sandyard.sandboxes.channel import NOTHING
@@ -19,6 +20,9 @@ from sandyard.sandboxes.results import Chunk, Result
 from sandyard.sandboxes.session import RemotePath, Session, once
 from sandyard.sandboxes.snapshots import Snapshot
 from sandyard.sandboxes.units import parse_size
+
+if TYPE_CHECKING:
+    from sandyard.sandboxes.network.forward import Forwarder
 
 
 class Sandbox(Closing):
@@ -197,6 +201,25 @@ class Sandbox(Closing):
         await transfer.download(self._session, self._session.absolute(remote), Path(local), parse_size(max_size))
 
     @on_loop
+    async def aforward(self, port: int, *, host_port: int | None = None) -> int:
+        """Return a port on the host's 127.0.0.1 that leads to `port` on the sandbox's loopback, until `close`.
+
+        It is a free one, or `host_port`; `ConfigError` says if that is taken. Asking again gives the same port.
+        """
+        return await self._forwarder.forward(port, host_port)
+
+    @on_loop
+    async def aunforward(self, port: int) -> None:
+        """Stop forwarding to the sandbox's `port`, if this object does, and end the connections to it."""
+        await self._forwarder.unforward(port)
+
+    @cached_property
+    def _forwarder(self) -> "Forwarder":
+        from sandyard.sandboxes.network.forward import Forwarder
+
+        return Forwarder(self._session)
+
+    @on_loop
     async def aclose(self) -> None:
         """Destroy an unnamed sandbox, or disconnect from a named one. Either stops this object's running commands."""
         await self._session.close()
@@ -219,6 +242,8 @@ class Sandbox(Closing):
     read_text = blocking(aread_text)
     upload = blocking(aupload)
     download = blocking(adownload)
+    forward = blocking(aforward)
+    unforward = blocking(aunforward)
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.name or self.id} on {self.provider}>"

@@ -22,7 +22,7 @@ class SocketStream:
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
         self._is_watched = self._has_reader = False
         self._closed = False
-        _open_sockets.add(connected)
+        keep_from_forks(connected)
 
     async def receive(self) -> bytes:
         while not self._closed:
@@ -87,6 +87,11 @@ class SocketStream:
         finally:
             if not self._closed:
                 self._loop.remove_writer(self._socket.fileno())
+
+
+def keep_from_forks(opened: socket.socket) -> None:
+    """Have a forked child drop its copy, so that closing the socket here ends it."""
+    _open_sockets.add(opened)
 
 
 def _let_go_after_fork() -> None:

@@ -9,6 +9,7 @@ from sandyard.testing._limits import LimitCases
 from sandyard.testing._manager import ManagerCases
 from sandyard.testing._mounts import MountCases
 from sandyard.testing._named import NamedCases
+from sandyard.testing._ports import PortCases
 from sandyard.testing._processes import ProcessCases
 from sandyard.testing._snapshots import SnapshotCases
 from sandyard.testing._stress import StressCases
@@ -23,6 +24,7 @@ class ConformanceSuite(
     NamedCases,
     ManagerCases,
     SnapshotCases,
+    PortCases,
     ProcessCases,
     LifecycleCases,
     HostileCases,
