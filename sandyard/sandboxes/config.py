@@ -121,13 +121,13 @@ class Secret(Section):
     """A value that the host adds to requests for `hosts`. Only the name of the variable that holds it is kept here."""
 
     from_env: _ShellName
-    hosts: tuple[str, ...]
+    hosts: tuple[Pattern, ...]
 
     @field_validator("hosts")
     @classmethod
     def _some_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
-        if not hosts or any(host.partition(":")[0].rstrip(".") == "*" for host in hosts):
-            raise ValueError('must name the hosts that may receive it, as in ["api.example.com"]. "*" is any host')
+        if not hosts or any(host.partition(":")[0] == "*" for host in hosts):
+            raise ValueError('must name the hosts that may receive it, as in ["api.example.com"], and never "*"')
         return hosts
 
 

@@ -17,7 +17,7 @@ from sandyard.sandboxes.errors import ConfigError
 _PREFIX = "SANDYARD_"
 _MAX_FILE = 1 << 20
 _OTHER_VARIABLES = ("SANDYARD_CONFIG", "SANDYARD_HOME")
-_TABLES_OF_NAMES = ("env", "mounts")
+_TABLES_OF_NAMES = ("env", "mounts", "secrets")
 
 
 class Layer(NamedTuple):

@@ -15,7 +15,7 @@ from sandyard.sandboxes import bootstrap, portal, state
 from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError
-from sandyard.sandboxes.launch import closed_on_failure, launch
+from sandyard.sandboxes.launch import closed_on_failure, launch, open_vault
 from sandyard.sandboxes.providers.base import Instance, Provider
 from sandyard.sandboxes.providers.registry import load_provider, provider_class, without_keys
 from sandyard.sandboxes.session import Session
@@ -25,7 +25,7 @@ from sandyard.sandboxes.sync import ledger
 DEFAULT_TTL = 86400.0
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _ATTACH_SECONDS = 30
-_KEPT_SETTINGS = {"image", "limits", "mounts", "network", "workdir", "ttl"}  # and so not `env`
+_KEPT_SETTINGS = {"image", "limits", "mounts", "network", "secrets", "workdir", "ttl"}  # and so not `env`
 
 
 class Record(state.Stored):
@@ -43,6 +43,7 @@ class Record(state.Stored):
     expires: float
     enforcement: dict[str, Literal["hard", "watched", "none"]]
     settings: dict[str, Any]
+    authority: str | None = Field(None, repr=False)  # with its key, so that a later process can serve the secrets
 
     _callers_config: Config | None = PrivateAttr(None)
 
@@ -148,6 +149,7 @@ async def _create(name: str, config: Config, snapshot: Snapshot | None, ended: R
             expires=session.expires or 0,
             enforcement=dict(session.enforcement),
             settings=settings,
+            authority=session.vault.authority.dump() if session.vault else None,
         )
         try:
             await portal.in_thread(lambda: record.save(_path(name)))
@@ -169,6 +171,7 @@ async def _attach(name: str, record: Record | None, **fields: Any) -> Session:
     if record.has_expired:
         raise SandboxLostError(f"Sandbox {name} is gone: its ttl ended")
     config = record.config().merge(**fields)
+    vault = await open_vault(config, record.authority)
     try:
         instance = await (await _provider(record)).attach(record.id, record.address)
         await _present_key(instance, record)
@@ -177,7 +180,9 @@ async def _attach(name: str, record: Record | None, **fields: Any) -> Session:
             raise
         raise SandboxLostError(f"Sandbox {name} is gone: it was removed, or its machine was restarted") from None
     instance.base, instance.binds_mounts = record.base, record.binds_mounts
-    session = Session(record.id, record.provider, config, record.enforcement, instance, name, record.expires)
+    session = Session(
+        record.id, record.provider, config, record.enforcement, instance, name, record.expires, vault=vault
+    )
     session.is_shared = True
     return session
 

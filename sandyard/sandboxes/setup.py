@@ -35,7 +35,8 @@ async def apply(session: Session) -> None:
 
 
 async def _apply_with_cache(session: Session) -> None:
-    settings = session.config.model_dump(mode="json", include=_CACHE_KEY)
+    keys = _CACHE_KEY | {"secrets"} if session.config.secrets else _CACHE_KEY  # Caches without any keep their ids.
+    settings = session.config.model_dump(mode="json", include=keys)
     settings["providers"] = without_keys(settings["providers"])
     id = f"setup-{state.digest(session.provider, session.instance.base, settings)}"
     cached, asked = None, time.monotonic()

@@ -1,0 +1,37 @@
+"""Makes programs trust the certificate authority of a sandbox that has secrets, beside the roots they trusted."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .layout import Layout
+
+BUNDLE = "/.sandyard-ca.pem"  # The root is the one folder that can be written in every sandbox.
+
+_VARIABLES = """AWS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS PIP_CERT REQUESTS_CA_BUNDLE
+SSL_CERT_FILE""".split()  # noqa: SIM905
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
+
+
+def install(layout: Layout, authority: str, spare_roots: str) -> None:
+    """`spare_roots` serve an image with none, where the variables would take away those that pip brings along."""
+    system = next(filter(None, map(_content, _SYSTEM_BUNDLES)), spare_roots.encode())
+    named = {layout.environment.get(variable, "") for variable in _VARIABLES}.difference(_SYSTEM_BUNDLES)
+    with open(BUNDLE, "wb") as file:
+        file.write(b"\n".join([authority.encode(), system, *map(_content, sorted(named))]))
+    layout.environment.update(dict.fromkeys(_VARIABLES, BUNDLE))
+    layout.not_ours.add(BUNDLE)  # A fork has an authority of its own, so no snapshot may bring this one back.
+
+
+def _content(path: str) -> bytes:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return b""
+    with open(path, "rb") as file:
+        return file.read()
