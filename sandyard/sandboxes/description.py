@@ -25,7 +25,8 @@ def describe_sandbox(config: Config, lifetime: str, *, is_timeout_capped: bool =
         f"{'a shorter' if is_timeout_capped else 'another'} timeout.",
         _describe_network(config),
         *(
-            f"${name} stands in for a secret, which is put into the headers of requests to {', '.join(secret.hosts)}."
+            f"${name} stands in for a secret. Use it like the real one in a request header or as a Basic password: it "
+            f"is replaced on the way to {', '.join(secret.hosts)}, but never in a URL's path or query, or in a body."
             for name, secret in config.secrets.items()
         ),
     ]
@@ -44,7 +45,6 @@ def describe_loss(config: Config, causes: str) -> str:
 def _describe_network(config: Config) -> str:
     if config.network.direct:
         return "The sandbox has network access."
-    hosts = dict.fromkeys([*config.network.allow, *(host for each in config.secrets.values() for host in each.hosts)])
-    if hosts:
+    if hosts := config._allowed_hosts():
         return f"The sandbox reaches only these hosts, through the proxy in $HTTPS_PROXY: {', '.join(hosts)}."
     return "The sandbox has no network, so nothing can be downloaded into it."

@@ -11,6 +11,8 @@ from sandyard.testing._mounts import MountCases
 from sandyard.testing._named import NamedCases
 from sandyard.testing._ports import PortCases
 from sandyard.testing._processes import ProcessCases
+from sandyard.testing._python import PythonCases
+from sandyard.testing._secrets import SecretCases
 from sandyard.testing._snapshots import SnapshotCases
 from sandyard.testing._stress import StressCases
 from sandyard.testing._threads import ThreadCases
@@ -21,11 +23,13 @@ from sandyard.testing._transfer import TransferCases
 class ConformanceSuite(
     StressCases,
     ThreadCases,
+    SecretCases,
     NamedCases,
     ManagerCases,
     SnapshotCases,
     PortCases,
     ProcessCases,
+    PythonCases,
     LifecycleCases,
     HostileCases,
     LimitCases,

@@ -28,7 +28,7 @@ def open_gateway(session: "Session") -> None:
     """Serve the sandbox's proxy port until the session ends. This does not count as using the sandbox."""
     from sandyard.sandboxes.network.proxy import Proxy
 
-    gateway = Gateway(session.channel, Proxy(session.config, session.trail).serve)
+    gateway = Gateway(session.channel, Proxy(session.config, session.trail, session.vault).serve)
     session.when_ended(gateway.close)
 
 

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import ssl
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import certifi
 
@@ -30,9 +30,10 @@ def placeholder(name: str) -> str:
     return f"sandyard-{name}-{state.digest('secret', name)}"
 
 
-class _Held(NamedTuple):
+@dataclass(frozen=True)
+class _Held:
     placeholder: bytes
-    value: bytes
+    value: bytes = field(repr=False)
     over_tls: Hosts
     in_the_clear: Hosts
 
@@ -45,6 +46,8 @@ class Vault:
     """
 
     def __init__(self, config: Config, authority: str | None = None) -> None:
+        if config.network.direct:  # On `local` the proxy would listen on the host's loopback, open to all its users.
+            raise ConfigError('secrets: cannot be used with network.direct. For any public host, set allow = ["*"]')
         if twice := sorted(config.secrets.keys() & config.env.keys()):
             raise ConfigError(f"secrets.{twice[0]}: env.{twice[0]} sets the same variable. Remove it from env")
         self._held = {name: _hold(name, secret) for name, secret in config.secrets.items()}
