@@ -1,7 +1,5 @@
 """Carries one HTTP request to its server and the response back, both as streams."""
 
-from contextlib import suppress
-
 import h11
 
 from sandyard.sandboxes.network.gate import Refusal
@@ -30,14 +28,19 @@ async def relay(request: h11.Request, client: Peer, server: Peer) -> None:
 
 
 async def _ask(request: h11.Request, client: Peer, server: Peer) -> None:
-    with suppress(OSError):  # A server may answer, and stop listening, before it has the whole body.
-        await server.send(request)
-        while isinstance(event := await client.receive(), h11.Data):
+    event: h11.Event = request
+    while True:
+        try:
             await server.send(event)
-        await server.send(h11.EndOfMessage())  # Trailers are dropped, since some servers take them for headers.
-        # Notice a client that leaves. One that has sent more already is not read, or its requests would pile up here.
-        if not client.http.trailing_data[0]:
-            client.http.receive_data(await client.read())
+        except OSError:
+            return  # A server may answer, and stop listening, before it has the whole body.
+        if isinstance(event, h11.EndOfMessage):
+            break
+        # Trailers are dropped, since some servers take them for headers.
+        event = body if isinstance(body := await client.receive(), h11.Data) else h11.EndOfMessage()
+    # Notice a client that leaves. One that has sent more already is not read, or its requests would pile up here.
+    if not client.http.trailing_data[0]:
+        client.http.receive_data(await client.read())
     if client.http.trailing_data == (b"", True):
         server.end_writing()
 
