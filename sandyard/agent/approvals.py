@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sandyard.agent.jobs import START_JOB
+from sandyard.agent.python import PYTHON
 
 
 def pauses(approve: Iterable[str], interrupt_on: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -11,5 +12,6 @@ def pauses(approve: Iterable[str], interrupt_on: Mapping[str, Any] | None) -> di
     rules = {name: {"allowed_decisions": ["approve", "edit", "reject"]} for name in approve}
     rules.update((name, rule) for name, rule in (interrupt_on or {}).items() if rule)
     if "execute" in rules:
-        rules.setdefault(START_JOB, rules["execute"])
+        for name in (START_JOB, PYTHON):
+            rules.setdefault(name, rules["execute"])
     return rules

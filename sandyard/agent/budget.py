@@ -23,7 +23,7 @@ OUT_OF_TIME = "The call was cut short, because the run reached its time limit."
 _TOO_LONG = "The sub-agent took too many steps, and was stopped."
 
 # A blocking call cannot be cancelled, only left behind. These tools stop by themselves, so they get time to do so.
-_SECONDS_TO_STOP = {"execute": 10, "task": 20}
+_SECONDS_TO_STOP = {"execute": 10, "python": 10, "task": 20}
 
 seconds_left: contextvars.ContextVar[float | None] = contextvars.ContextVar("seconds_left", default=None)
 

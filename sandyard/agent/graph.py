@@ -19,6 +19,7 @@ from sandyard.agent.jobs import job_tools
 from sandyard.agent.models import load_model
 from sandyard.agent.paths import RelativePathsMiddleware
 from sandyard.agent.prompt import SandboxPrompt, describe_sandbox
+from sandyard.agent.python import python_tool
 from sandyard.agent.scope import AgentScope
 from sandyard.agent.skills import SKILLS
 from sandyard.agent.subagents import GENERAL_PURPOSE, Isolation, OnlyTools, WithoutGeneralPurpose
@@ -40,11 +41,11 @@ def build_graph(
     return _Builder(scope, arguments).build(model, recorders)
 
 
-class _JobTools(AgentMiddleware[Any, Any]):
+class _SandboxTools(AgentMiddleware[Any, Any]):
     """As middleware, they also reach a sub-agent that brings its own `tools`, as `execute` does."""
 
     def __init__(self, scope: AgentScope) -> None:
-        self.tools = job_tools(scope)
+        self.tools = [*job_tools(scope), python_tool(scope)]
 
 
 class _Builder:
@@ -52,9 +53,9 @@ class _Builder:
         self._scope, self._config, self._settings = scope, scope.config, scope.config.agent
         self._given = {key: value for key, value in arguments.items() if value is not None}
         self._allowances: dict[str, Allowance] = {}
-        self._jobs = _JobTools(scope)
+        self._sandbox_tools = _SandboxTools(scope)
         self._skills = [*([f"{SKILLS}/"] if self._settings.skills else []), *self._given.get("skills", ())]
-        self._built_in = _tools_of([FilesystemMiddleware(), TodoListMiddleware(), self._jobs])
+        self._built_in = _tools_of([FilesystemMiddleware(), TodoListMiddleware(), self._sandbox_tools])
         self._tools = list(self._given.get("tools", ()))
         # Middleware of the caller's serves the main agent alone, but its tools can be lent.
         self._lent = [tool for each in self._given.get("middleware", ()) for tool in getattr(each, "tools", ())]
@@ -95,7 +96,7 @@ class _Builder:
             SandboxPrompt(describe_sandbox(self._config, is_fork=is_fork), memory.PROMPT, prompt),
             RelativePathsMiddleware(self._config.workdir),
             TodoListMiddleware(),
-            self._jobs,
+            self._sandbox_tools,
         ]
 
     def _general_purpose(self) -> dict[str, Any]:

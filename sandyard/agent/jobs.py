@@ -25,7 +25,7 @@ _MAX_WAIT = 300
 
 def job_tools(scope: Scope) -> list[BaseTool]:
     jobs = _Jobs(scope)
-    return [_tool(method) for method in (jobs.start_job, jobs.read_job, jobs.stop_job)]
+    return [as_tool(method) for method in (jobs.start_job, jobs.read_job, jobs.stop_job)]
 
 
 class _Job:
@@ -104,7 +104,9 @@ class _Jobs:
         return self._by_tenant.setdefault(self._scope.tenant(), {})
 
 
-def _tool(method: Callable[..., Coroutine[Any, Any, str]]) -> BaseTool:
+def as_tool(method: Callable[..., Coroutine[Any, Any, str]]) -> BaseTool:
+    """It runs on the background loop, and a failure of the sandbox is a result that the model reads."""
+
     @functools.wraps(method)
     async def acall(**arguments: Any) -> str:
         try:

@@ -15,6 +15,7 @@ from sandyard.sandboxes import python_program
 from sandyard.sandboxes.commands import Exit, Transcript, checked_duration, kept_in_guest, logged
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.guest.frames import MAX_REPLY
+from sandyard.sandboxes.limits import Limited, explain_limit
 from sandyard.sandboxes.python_program import INTERRUPT, LENGTH, MAX_FIGURE_BYTES, MAX_FIGURES
 from sandyard.sandboxes.results import Result
 from sandyard.sandboxes.session import Session
@@ -82,6 +83,16 @@ async def run_python(session: Session, code: str, timeout: float | str | None = 
             async with session.then_sync_out():
                 log = functools.partial(session.trail.record, "python", code=code)
                 return await logged(session, log, transcript, seconds, call())
+
+
+def explain_python_limit(result: Result, box: Limited, timeout: float | None = None) -> str | None:
+    """As `explain_limit`, for a call of the session. The output itself says if the variables were lost."""
+    if result.limit != "timeout":
+        return explain_limit(result, box)
+    return (
+        f"The code hit its timeout of {timeout or box.config.limits.timeout:g} s, and was stopped. "
+        f"{'' if result.restarted else 'The variables are kept. '}Try a longer timeout, or less work at a time."
+    )
 
 
 def unpack(answer: str, max_value: int) -> tuple[str | None, tuple[bytes, ...]]:

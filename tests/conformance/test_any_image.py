@@ -42,6 +42,11 @@ class TestBusyBox(ImageCases, FileCases):
         assert box.run("command -v bash; ls /bin/python* /usr/bin/python* /usr/local/bin/python*").stdout == ""
         assert "BusyBox" in box.run("ls --help").output
 
+    def test_a_python_session_says_that_there_is_no_python(self, box: Sandbox) -> None:
+        result = box.python("1")
+        assert (result.exit_code, result.restarted) == (127, False)
+        assert "Use an image that has Python" in result.stderr
+
     def test_s10_named_sandbox_can_be_attached_to(self, box: Sandbox) -> None:
         with Sandbox.start(box.config, name=f"beside-{box.id}", ttl="5m") as named:
             try:

@@ -23,7 +23,11 @@ _ENDINGS = {
     "failed": ("Failed", "bad"),
 }
 # The argument that says most about a call to one of the built-in tools.
-_LEADING_ARGUMENTS = {"execute": "command", **dict.fromkeys(("read_file", "write_file", "edit_file"), "file_path")}
+_LEADING_ARGUMENTS = {
+    "execute": "command",
+    "python": "code",
+    **dict.fromkeys(("read_file", "write_file", "edit_file"), "file_path"),
+}
 _EXIT_CODE = re.compile(r"^\[Command (succeeded|failed) with exit code \d+\]$", re.MULTILINE)
 
 

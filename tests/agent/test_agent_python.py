@@ -1,0 +1,61 @@
+import re
+
+import pytest
+from agent_runs import agent, answer, both_ways, delegate, run, shell, subagent, waiting
+from stand_ins.model import call, last_result
+
+pytestmark = pytest.mark.local
+
+DRAW = """
+import sys, types
+class Figure:
+    def savefig(self, file, **options):
+        file.write(b"\\x89PNG\\r\\n\\x1a\\ndrawn")
+sys.modules["matplotlib.figure"] = types.SimpleNamespace(Figure=Figure)
+Figure()
+"""
+
+
+def python(code, **arguments):
+    return call("python", code=code, **arguments)
+
+
+@both_ways
+def test_the_model_reads_values_errors_limits_and_figures(scripted, way):
+    scripted.script(
+        python("x = 6"),
+        python("while True: pass", timeout=0.2),
+        python("print('is'); x * 7", timeout=0),
+        python("x", timeout=-1),
+        python(DRAW),
+        shell("tail -c 5 /tmp/figures/*.png"),
+        "done",
+    )
+    with agent(scripted) as graph:
+        run(graph, way=way)
+    silent, stopped, value, refused, figure, saved = scripted.results()
+    assert "no output" in silent
+    assert "timeout of 0.2 s" in stopped
+    assert "variables are kept" in stopped
+    assert value == "is\n42"
+    assert refused.startswith("Error: timeout")
+    assert re.search(r"saved as /tmp/figures/\w+\.png", figure)
+    assert saved.startswith("drawn")
+
+
+def test_a_thread_shares_its_variables_with_subagents_but_not_with_forks_or_other_threads(scripted):
+    probe = python("'x' in globals()")
+    scripted.script(python("x = 1"), delegate("general-purpose", "task-a"), delegate("tester", "task-b"), "ok")
+    scripted.script(probe, last_result)
+    for task in ("task-a", "task-b"):
+        scripted.script(probe, last_result, when=task)
+    with agent(scripted, {"subagents": [subagent("tester", isolated=True)]}) as graph:
+        run(graph)
+        assert scripted.results()[1:] == ["True", "False"]
+        assert answer(run(graph, thread="has-no-variables")) == "False"
+
+
+def test_python_waits_for_approval_as_execute_does(scripted):
+    scripted.script(python("1"))
+    with agent(scripted, {"approve": ["execute"]}) as graph:
+        assert waiting(run(graph)) == ["python"]
