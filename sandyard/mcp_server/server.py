@@ -9,6 +9,7 @@ from typing import Any, TextIO
 import anyio
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
+from mcp.shared.session import RequestResponder
 from mcp.types import CallToolResult, Tool
 
 from sandyard import __version__
@@ -19,6 +20,16 @@ from sandyard.sandboxes import portal
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.description import describe_sandbox
 from sandyard.sandboxes.errors import ConfigError
+
+
+class _Server(Server):
+    async def _handle_message(self, message: Any, *arguments: Any, **options: Any) -> None:
+        """The SDK would end the whole connection when a request is cancelled just as it is answered."""
+        try:
+            await super()._handle_message(message, *arguments, **options)
+        except (asyncio.CancelledError, AssertionError):
+            if not (isinstance(message, RequestResponder) and message.cancelled):
+                raise
 
 
 async def serve(config: Config, stdout: TextIO) -> None:
@@ -49,7 +60,7 @@ def _die(scope: ConnectionScope, number: int) -> None:
 
 
 def _server(scope: ConnectionScope) -> Server:
-    server = Server("sandyard", __version__, instructions=_instructions(scope.config))
+    server = _Server("sandyard", __version__, instructions=_instructions(scope.config))
     show_warning = warnings.showwarning
 
     @server.list_tools()  # type: ignore[no-untyped-call, untyped-decorator]
@@ -69,9 +80,6 @@ def _server(scope: ConnectionScope) -> Server:
             return await Workbench(scope).carry_out(call)
         except ConfigError as error:
             return failure(str(error))
-        finally:
-            # The SDK fails an assertion, and stops, if a call returns just as it is cancelled.
-            await anyio.lowlevel.checkpoint_if_cancelled()
 
     return server
 

@@ -115,7 +115,7 @@ _TOOLS: dict[str, type[Call]] = {
 
 
 def describe_tools(config: Config) -> list[Tool]:
-    reaches_out = bool(config.network.direct or config.network.allow or config.secrets)
+    reaches_out = bool(config._allowed_hosts())
     tools = []
     for name, tool in _TOOLS.items():
         schema = tool.model_json_schema()

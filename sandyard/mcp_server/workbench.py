@@ -13,8 +13,9 @@ from sandyard.backends.tools import FAILURES, explain
 from sandyard.mcp_server import tools
 from sandyard.mcp_server.results import answer, failure
 from sandyard.mcp_server.scope import ConnectionScope
-from sandyard.sandboxes.limits import explain_limit, explain_truncation
+from sandyard.sandboxes.limits import explain_truncation
 from sandyard.sandboxes.portal import on_loop
+from sandyard.sandboxes.python import explain_python_limit, run_python
 
 _IMAGE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
 _TIMED_OUT = 124
@@ -77,10 +78,10 @@ class Workbench:
     async def _python(self, call: tools.Python) -> CallToolResult:
         timeout = self._capped(call.timeout)
         async with self._scope.using() as box:
-            result = await box.apython(call.code, timeout=timeout)
+            result = await run_python(box._session, call.code, timeout, merge=True)
         notes = [
             await self._scope.take_notice(),
-            explain_limit(result, box, timeout),
+            explain_python_limit(result, box, timeout),
             self._explain_cap(result.exit_code, timeout),
             explain_truncation(result, box),
             *box._session.take_sync_notices(),

@@ -15,12 +15,23 @@ import pytest
 from mcp import ClientSession, McpError, StdioServerParameters, stdio_client, types
 
 from sandyard import Config, Sandbox
+from sandyard.mcp_server.results import failure
 from sandyard.mcp_server.scope import ConnectionScope
 from sandyard.mcp_server.tools import describe_tools, parse_call
 from sandyard.mcp_server.workbench import Workbench
 
 pytestmark = pytest.mark.local
 
+# Stands in for matplotlib, which the sandbox may lack.
+FIGURE = r"""
+import sys, types
+class Figure:
+    def savefig(self, file, **options):
+        file.write(b"\x89PNG\r\n\x1a\nplot")
+sys.modules["matplotlib.figure"] = types.SimpleNamespace(Figure=Figure)
+Figure()
+"""
+CODE = {"run", "python"}
 HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
 
 
@@ -57,8 +68,9 @@ def send(server, *messages):
 
 def greet(server):
     send(server, {"id": 0, "method": "initialize", "params": HELLO})
-    assert json.loads(server.stdout.readline())["result"]["serverInfo"]["name"] == "sandyard"
+    instructions = json.loads(server.stdout.readline())["result"]["instructions"]
     send(server, {"method": "notifications/initialized"})
+    return instructions
 
 
 def running(command, id=1):
@@ -92,12 +104,14 @@ async def test_a_client_works_in_the_configured_sandbox_and_no_other(sandyard, s
         assert "not found" in await fails(call, "read_file", path="missing")
 
         await succeeds(call, "run", command=r"mkdir sub; printf '\0\1' | tee a.png > $(printf 'b\377')")
-        assert await succeeds(call, "ls") == "/workspace/a.png\n/workspace/b\\udcff\n/workspace/sub/"
+        assert await succeeds(call, "ls") == "/workspace/a.png\n/workspace/b\ufffd\n/workspace/sub/"
         image = (await call("read_file", {"path": "a.png"})).content[1]
         assert (image.mimeType, base64.b64decode(image.data)) == ("image/png", b"\0\1")
 
         await succeeds(call, "python", code="x = 6")
         assert await succeeds(call, "python", code="print('so'); x * 7") == "so\n42"
+        figure = (await call("python", {"code": FIGURE})).content[1]
+        assert (figure.mimeType, base64.b64decode(figure.data)[-4:]) == ("image/png", b"plot")
 
         name, command = sleeper
         request_id = client._request_id  # The SDK's client has no call that cancels.
@@ -157,6 +171,22 @@ def test_the_handshake_needs_neither_langchain_nor_a_sandbox(sandyard, monkeypat
     assert not Path("shared").exists()  # A start would have made it.
 
 
+def test_cancelling_a_request_as_it_is_answered_keeps_the_connection(sandyard):
+    server = sandyard.start("mcp", "--allow", "example.com")
+    assert "$HTTPS_PROXY: example.com." in greet(server)
+    # These answers overfill the pipe, so the last ones are still being sent when the cancellations come.
+    ids = range(1, 60)
+    send(server, *({"id": id, "method": "tools/list"} for id in ids))
+    send(server, *({"method": "notifications/cancelled", "params": {"requestId": id}} for id in reversed(ids)))
+    send(server, {"id": "last", "method": "ping"})
+
+    assert any(json.loads(line)["id"] == "last" for line in server.stdout)
+
+
+def test_text_that_is_not_unicode_can_still_be_sent():
+    assert "udcff" in failure("no folder \udcff").model_dump_json()
+
+
 def test_a_missing_extra_is_named(sandyard):
     program = "import sys; sys.modules['mcp'] = None; from sandyard.cli import main; main()"
     ended = subprocess.run([sys.executable, "-c", program, "mcp"], input="", capture_output=True, text=True)
@@ -164,7 +194,9 @@ def test_a_missing_extra_is_named(sandyard):
     assert "pip install 'sandyard[mcp]'" in ended.stderr
 
 
-@pytest.mark.parametrize(("network", "reaching"), [({}, set()), ({"direct": True}, {"run", "python"})])
+@pytest.mark.parametrize(
+    ("network", "reaching"), [({}, set()), ({"direct": True}, CODE), ({"allow": ["example.com"]}, CODE)]
+)
 def test_only_code_with_a_network_is_marked_as_reaching_out(network, reaching):
     assert {tool.name for tool in describe_tools(Config(network=network)) if tool.annotations.openWorldHint} == reaching
 
@@ -195,6 +227,11 @@ async def test_a_timeout_is_capped_at_the_configured_one():
     async with workbench(limits={"timeout": 0.2}) as call:
         assert "more than 0.2 s" in await fails(call, "run", command="sleep 30", timeout=3600)
         assert "more than 0.2 s" in await fails(call, "python", code="import time; time.sleep(30)", timeout=3600)
+
+
+async def test_a_python_session_that_restarted_says_so():
+    async with workbench() as call:
+        assert "variables" in await fails(call, "python", code="import os; os._exit(1)")
 
 
 async def test_a_lost_sandbox_is_replaced_with_one_notice(started, sleeper, is_running, wait_until):
