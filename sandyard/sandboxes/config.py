@@ -191,9 +191,9 @@ class Config(BaseSettings, Section):
         return merged
 
     def _allowed_hosts(self) -> list[str]:
-        """What the proxy admits. With `direct` it runs only to add secrets, and must not get in the way of the rest."""
+        """What the proxy admits. A secret's hosts need not be listed twice."""
         for_secrets = [host for secret in self.secrets.values() for host in secret.hosts]
-        return list(dict.fromkeys([*(["*"] if self.network.direct else self.network.allow), *for_secrets]))
+        return list(dict.fromkeys([*self.network.allow, *for_secrets]))
 
     @field_validator("provider")
     @classmethod

@@ -9,6 +9,7 @@ from sandyard.testing._limits import LimitCases
 from sandyard.testing._manager import ManagerCases
 from sandyard.testing._mounts import MountCases
 from sandyard.testing._named import NamedCases
+from sandyard.testing._network import NetworkCases
 from sandyard.testing._ports import PortCases
 from sandyard.testing._processes import ProcessCases
 from sandyard.testing._python import PythonCases
@@ -27,6 +28,7 @@ class ConformanceSuite(
     NamedCases,
     ManagerCases,
     SnapshotCases,
+    NetworkCases,
     PortCases,
     ProcessCases,
     PythonCases,

@@ -15,10 +15,8 @@ from sandyard.testing._defaults import network_interfaces
 from sandyard.testing._fixtures import Cases
 from sandyard.testing._probes import output_of, python
 
-# The server is on the host's loopback, which clients would otherwise take for the sandbox's own.
 _PRELUDE = """
-import hashlib, http.client, os, urllib.error, urllib.parse, urllib.request
-os.environ["no_proxy"] = os.environ["NO_PROXY"] = ""
+import hashlib, http.client, os, urllib.parse, urllib.request
 proxy = urllib.parse.urlsplit(os.environ["HTTPS_PROXY"])
 """
 _BODY = random.Random(0).randbytes(1 << 10) * 1024

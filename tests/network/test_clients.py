@@ -57,7 +57,6 @@ def box(site):
     tls.load_cert_chain(site / "cert.pem", site / "key.pem")
     with serving(site) as plain, serving(site, tls) as secure, serving(site) as unlisted:
         env = {"HTTP": f"http://{plain}", "HTTPS": f"https://{secure}", "UNLISTED": unlisted, **TRUST}
-        env |= {"no_proxy": "", "NO_PROXY": ""}
         mounts = {"/site": Mount(site, read_only=True)}
         with Sandbox.start(provider="local", network={"allow": [plain, secure]}, env=env, mounts=mounts) as box:
             yield box
