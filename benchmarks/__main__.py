@@ -1,9 +1,10 @@
-"""Print every row, and exit 1 unless each Sandyard backend reaches the required speed-ups over plain Docker."""
+"""Print every row, and exit 1 unless each Sandyard backend reaches the required speed-ups and keeps memory flat."""
 
 import os
 import platform
 import sys
 
+from benchmarks import download
 from benchmarks.measure import Timings, measure
 from benchmarks.rows import EXECUTE, LEASE, ROWS, Row
 from benchmarks.subjects import BASELINE, SANDYARD, SUBJECTS, Subject
@@ -28,6 +29,7 @@ def main() -> int:
         f"{platform.system()} {platform.release()} on {platform.machine()}, {os.cpu_count()} cores, "
         f"load average {os.getloadavg()[0]:.1f}, Python {platform.python_version()}"
     )
+    is_flat = download.main() == 0  # first, while the process has no freed memory in which growth could hide
     results = {}
     for row in ROWS:
         results[row] = measure(row, SUBJECTS)
@@ -42,7 +44,7 @@ def main() -> int:
             print(
                 f"{'ok' if verdicts[-1] else 'TOO SLOW'}: {subject.name}, {row.name}: {ratio:.1f}x (needs {required}x)"
             )
-    return 0 if all(verdicts) else 1
+    return 0 if is_flat and all(verdicts) else 1
 
 
 if __name__ == "__main__":
