@@ -45,6 +45,11 @@ def describe_loss(config: Config, causes: str) -> str:
 def _describe_network(config: Config) -> str:
     if config.network.direct:
         return "The sandbox has network access."
-    if hosts := config._allowed_hosts():
-        return f"The sandbox reaches only these hosts, through the proxy in $HTTPS_PROXY: {', '.join(hosts)}."
-    return "The sandbox has no network, so nothing can be downloaded into it."
+    if not (hosts := config._allowed_hosts()):
+        return "The sandbox has no network, so nothing can be downloaded into it."
+    listed = ", ".join(host.replace("*", "any public host") if host.split(":")[0] == "*" else host for host in hosts)
+    return (
+        f"The sandbox reaches only these hosts, on ports 80 and 443 unless one is given: {listed}. Traffic goes "
+        "through the proxy in $HTTPS_PROXY, which pip, curl and git use by themselves; DNS, ping and plain sockets do "
+        "not work. If the proxy refuses a host with a 403, tell the user, who can add it to `network.allow`."
+    )

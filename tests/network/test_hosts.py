@@ -46,7 +46,8 @@ def bracketed(address):
 class Attempt:
     """One request at a gate, and all that the gate did for it."""
 
-    def __init__(self, allow, authority, *answers):
+    def __init__(self, allow, authority, *answers, failures=None):
+        self.failures = failures or {}
         self.answers, self.resolved, self.dialled, self.events, self.status = answers, [], [], [], 200
         gate = Gate(Hosts(allow), self, self.resolve, self.connect)
         try:
@@ -60,6 +61,8 @@ class Attempt:
 
     async def connect(self, address, port):
         self.dialled.append((address, port))
+        if failure := self.failures.get(address):
+            raise failure
         return None, None
 
     def record(self, event, secrets, **details):
@@ -116,6 +119,13 @@ def test_a_private_address_is_refused_unless_it_is_itself_listed(address, by_nam
 def test_a_name_is_resolved_once_and_only_a_checked_address_is_dialled(name, inside, outside):
     attempt = Attempt(["*"], f"{name.upper()}.", inside, outside)
     assert (attempt.resolved, attempt.dialled, attempt.events) == ([name], [(outside, 443)], [("connect", None)])
+
+
+def test_the_next_address_is_tried_and_the_last_failure_gives_the_status():
+    first, second = ip_address("2600::1"), ip_address("93.0.0.1")
+    for failure, status in (None, 200), (ConnectionRefusedError, 502), (TimeoutError, 504):
+        attempt = Attempt(["*"], "example.com", first, second, failures={first: OSError, second: failure})
+        assert (attempt.status, attempt.dialled) == (status, [(first, 443), (second, 443)])
 
 
 @given(st.text() | st.text("example.comEK\u212a:[]@%*/\\ \n\0", max_size=14).map("{}example.com".format))
