@@ -23,6 +23,7 @@ import linecache
 import os
 import signal
 import socket
+import stat
 import struct
 import termios
 import time
@@ -47,22 +48,28 @@ _INTERRUPTED = 130
 
 
 class _InOrder(io.FileIO):
-    """Writes only once the guest has read the other stream, so that the two arrive in the order of writing."""
+    """Keeps stdout and stderr in the order of writing: the guest has read all of the one before the other is written.
+
+    A write to stderr also waits afterwards, since a subprocess may write next and the guest reads stdout first.
+    """
 
     def write(self, data: Any) -> int:
-        deadline = time.monotonic() + 1
-        with suppress(OSError):  # The code may have closed the other, or redirected it.
-            while self._other_has_unread() and time.monotonic() < deadline:
-                time.sleep(0.0001)
+        _wait_until_read(3 - self.fileno())
         rest = whole = memoryview(data).cast("B") if len(data) else memoryview(b"")
         while rest:  # A signal can cut a write short.
             rest = rest[super().write(rest) :]
+        if self.fileno() == 2:
+            _wait_until_read(2)
         return len(whole)
 
-    def _other_has_unread(self) -> bool:
-        other = 3 - self.fileno()
-        unread: int = struct.unpack("i", fcntl.ioctl(other, termios.FIONREAD, bytes(4)))[0]
-        return unread > 0 and not os.path.sameopenfile(1, 2)
+
+def _wait_until_read(pipe: int) -> None:
+    deadline = time.monotonic() + 1
+    with suppress(OSError):  # The code may have closed it.
+        while any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4))) and time.monotonic() < deadline:
+            if os.path.sameopenfile(1, 2) or not stat.S_ISFIFO(os.fstat(pipe).st_mode):
+                return
+            time.sleep(0.0001)
 
 
 class _Figures:
@@ -70,6 +77,7 @@ class _Figures:
 
     def __init__(self) -> None:
         self.images: list[bytes] = []
+        self._taken: list[object] = []
         self._is_finding = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
@@ -97,16 +105,19 @@ class _Figures:
                 self.take(pyplot.figure(number))
 
     def close_open(self) -> None:
+        self._taken.clear()
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
 
     def take_if_figure(self, value: object) -> None:
-        if (module := sys.modules.get("matplotlib.figure")) and isinstance(value, module.Figure):
+        module = sys.modules.get("matplotlib.figure")
+        if module and isinstance(value, module.Figure) and value not in self._taken:
             self.take(value)
 
     def take(self, figure: Any) -> None:
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close(figure)
+        self._taken.append(figure)
         png = io.BytesIO()
         if len(self.images) < MAX_FIGURES:
             figure.savefig(png, format="png", bbox_inches="tight")

@@ -55,8 +55,8 @@ def box():
         ("class Blank:\n    __repr__ = lambda self: ''\nBlank()", 0, "", ""),
         ("class Odd:\n    __repr__ = lambda self: '\\ud800'\nOdd()", 0, "\\ud800", ""),
         ("class Bad:\n    def __repr__(self): raise OSError('no repr')\nBad()", 1, None, "OSError: no repr"),
-        ("print('never')\nx = (1 +", 1, None, "x = (1 +"),
-        ("print('never')\nreturn 5", 1, None, "return 5"),
+        ("print('too soon')\nx = (1 +", 1, None, "x = (1 +"),
+        ("print('too soon')\nreturn 5", 1, None, "return 5"),
         ("\0", 1, None, "null bytes"),
         ("input()", 1, None, "EOFError"),
         ("import sys; sys.exit(7)", 7, None, ""),
@@ -76,7 +76,7 @@ def test_each_ending_keeps_the_session(box, code, exit_code, value, said):
     result = box.python(code)
     assert (result.exit_code, result.value, result.restarted) == (exit_code, value, False)
     assert said in result.output
-    assert not [word for word in ("<sandyard>", "base_events", "never") if word in result.output]
+    assert not [word for word in ("<sandyard>", "base_events", "too soon") if word in result.output]
     assert box.python("print(kept)").output == "1\n"
 
 
@@ -188,6 +188,7 @@ def test_figures_arrive_once_and_within_the_limits(box):
     )
     assert drawn.images == (PNG + b"shown", PNG + b"open")
     assert box.python("1").images == ()
+    assert box.python("last.show(); last").images == (PNG + b"open",)
     many = box.python(f"plt.figure().content = bytes({MAX_FIGURE_BYTES})\nfor _ in range(17): plt.figure()")
     assert many.images == (PNG,) * MAX_FIGURES
     assert many.stderr.count("a figure was left out") == 2
