@@ -8,11 +8,13 @@ import threading
 import pytest
 
 from sandyard import Config, Sandbox, SandboxManager
-from sandyard.sandboxes import portal
+from sandyard.backends import create_backend
+from sandyard.sandboxes import named, portal
 from sandyard.sandboxes.channel import Channel
 from sandyard.sandboxes.guest import frames
 from sandyard.sandboxes.guest.frames import CONNECTED, DATA, HALF_CLOSED, MAX_TUNNELS, REPLY, STDERR, encode
 from sandyard.sandboxes.network.gateway import Gateway, bypassed_hosts
+from sandyard.testing._agent import GO, ScriptedModel, on_thread, shell
 from sandyard.testing._probes import PATIENCE, eventually, output_of, python
 
 
@@ -80,6 +82,17 @@ class TestInASandbox:
         with Sandbox.start(config, snapshot=snapshot) as fork:
             assert output_of(fork, fetch) == "hello"
         snapshot.delete()
+
+    def test_thread_sandbox_reaches_the_proxy(self, config, fetch):
+        with create_backend(config, scope="thread", ttl="2m") as backend:
+            agent = ScriptedModel(calls=[shell(fetch)]).agent(backend)
+            try:
+                messages = agent.invoke(GO, on_thread("gateway"))["messages"]
+            finally:
+                for record in named.records():
+                    if record.settings["network"]["allow"] == list(config.network.allow):
+                        portal.run(named.destroy(record.name))
+        assert messages[-2].content.startswith("hello\n")
 
     def test_traffic_does_not_count_as_use(self, config, fetch, server):
         with Sandbox.start(config) as box:

@@ -30,7 +30,7 @@ _CHECK_SECONDS = 0.25
 _WAIT_FOR_A_HOST_SECONDS = 1.0  # A host's first command can arrive just before its first `accept`.
 _WAIT_FOR_A_TURN_SECONDS = 10.0
 _NO_HOST = "no process is attached to this sandbox, and its network works only while one is"
-_NO_TURN = f"the proxy has {frames.MAX_TUNNELS} connections open, which is the limit. Close some"
+_NO_TURN = f"the proxy has its limit of {frames.MAX_TUNNELS} connections open, or its process is suspended"
 
 
 class Tunnel:
@@ -127,7 +127,7 @@ def connect(reactor: Reactor, call: Call, attempt: int = 0) -> None:
         connect(reactor, call, attempt + 1)
 
     if peer.connect_ex((address, call.arguments["port"])) == errno.EINPROGRESS:
-        call.on_change = lambda: call.cancelled and settle()
+        call.on_change = lambda: settle() if call.cancelled else None
         reactor.on_writable(peer.fileno(), settle)
     else:
         settle()
