@@ -115,7 +115,7 @@ _TOOLS: dict[str, type[Call]] = {
 
 
 def describe_tools(config: Config) -> list[Tool]:
-    reaches_out = bool(config._allowed_hosts())
+    reaches_out = config.network.direct or bool(config._allowed_hosts())
     tools = []
     for name, tool in _TOOLS.items():
         schema = tool.model_json_schema()

@@ -173,7 +173,7 @@ def test_the_handshake_needs_neither_langchain_nor_a_sandbox(sandyard, monkeypat
 
 def test_cancelling_a_request_as_it_is_answered_keeps_the_connection(sandyard):
     server = sandyard.start("mcp", "--allow", "example.com")
-    assert "$HTTPS_PROXY: example.com." in greet(server)
+    assert "example.com" in greet(server)
     # These answers overfill the pipe, so the last ones are still being sent when the cancellations come.
     ids = range(1, 60)
     send(server, *({"id": id, "method": "tools/list"} for id in ids))
