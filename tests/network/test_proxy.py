@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 import tracemalloc
 import uuid
 from ipaddress import ip_address
@@ -11,6 +12,7 @@ import pytest
 from sandyard import Config
 from sandyard.sandboxes import audit
 from sandyard.sandboxes.network import gate, peer, proxy
+from sandyard.sandboxes.network.authority import Authority
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 END = b"\r\n\r\n"
@@ -24,12 +26,12 @@ def request(url="http://example.com/", *headers, method="GET"):
 class Rig:
     """The test plays both the client and the server."""
 
-    def __init__(self):
+    def __init__(self, interceptor):
         self.id, self.resolved, self.writers, self.serving = uuid.uuid4().hex, [], [], []
         self.accepted = asyncio.Queue()
         self.trail = audit.Trail(self.id, None, "local")
         config = Config(network={"allow": ["example.com", "*.example.org:8080"]})
-        self.proxy = proxy.Proxy(config, self.trail, resolver=self.resolve, connector=self.connect)
+        self.proxy = proxy.Proxy(config, self.trail, interceptor, resolver=self.resolve, connector=self.connect)
 
     async def resolve(self, name):
         self.resolved.append(name)
@@ -68,10 +70,31 @@ class Rig:
         return [event for event in audit.events() if event["sandbox"] == self.id]
 
 
+class Marking:
+    """Ends TLS for example.com, and marks the requests inside."""
+
+    def __init__(self):
+        authority = Authority.create(["example.com"])
+        self.as_server = authority.server_context("example.com")
+        self.as_client = ssl.create_default_context(cadata=authority.certificate)
+
+    def tls_for(self, host, port):
+        return self.as_server, self.as_client
+
+    def rewrite(self, host, port, is_tls, headers):
+        return [*headers, (b"X-Mark", f"{host} {port} {is_tls}".encode())]
+
+
 @pytest.fixture
-async def rig():
-    rig = Rig()
-    async with await asyncio.start_server(rig.accept, "127.0.0.1", 0) as rig.server:
+def interceptor():
+    return None
+
+
+@pytest.fixture
+async def rig(interceptor):
+    rig = Rig(interceptor)
+    tls = interceptor and interceptor.as_server
+    async with await asyncio.start_server(rig.accept, "127.0.0.1", 0, ssl=tls) as rig.server:
         # A test that waits for what never comes fails, and does not hang.
         watchdog = asyncio.get_running_loop().call_later(60, lambda: [each.transport.abort() for each in rig.writers])
         yield rig
@@ -259,3 +282,43 @@ async def test_a_flood_of_refusals_is_counted_and_hides_no_connection(rig):
     assert [event["count"] for event in events if event["host"] is None] == [1, 10, 100]
     assert len(events) == gate.MAX_RECORDED_TARGETS + 6
     assert (events[-1]["event"], events[-1]["host"]) == ("connect", "example.com")
+
+
+class TestInsideTls:
+    @pytest.fixture
+    def interceptor(self):
+        return Marking()
+
+    @pytest.fixture
+    async def streams(self, rig, interceptor):
+        reader, writer = await rig.client(CONNECT)
+        await reader.readuntil(END)
+        await writer.start_tls(interceptor.as_client, server_hostname="example.com")
+        return reader, writer
+
+    async def test_no_request_can_name_another_host(self, rig, streams):
+        reader, writer = streams
+        writer.write(request("/a") + request("/b") + request("https://other.example/"))
+        for path in b"/a", b"/b":
+            head, *_ = await rig.origin(OK)
+            assert head.startswith(b"GET %s HTTP/1.1\r\nHost: example.com\r\n" % path)
+            assert head.endswith(b"X-Mark: example.com 443 True" + END)
+        assert (await reader.read()).startswith(OK + OK + b"HTTP/1.1 400")
+
+    async def test_the_end_of_a_large_last_response_arrives(self, rig, streams):
+        reader, writer = streams
+        writer.write(request("/", "Connection: close"))
+        *_, server = await rig.origin(b"HTTP/1.1 200 OK\r\nContent-Length: 4000000" + END + bytes(4_000_000))
+        server.close()
+        await reader.readuntil(END)
+        assert len(await reader.read()) == 4_000_000
+
+    async def test_an_upgrade_passes(self, rig, streams):
+        reader, writer = streams
+        writer.write(request("/", "Upgrade: websocket"))
+        _, incoming, server = await rig.origin(b"HTTP/1.1 101 Go\r\nUpgrade: websocket" + END)
+        await reader.readuntil(END)
+        writer.write(b"ping")
+        server.write(await incoming.readexactly(4))
+        server.close()
+        assert await reader.read() == b"ping"
