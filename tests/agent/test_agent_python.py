@@ -4,6 +4,8 @@ import pytest
 from agent_runs import agent, answer, both_ways, delegate, run, shell, subagent, waiting
 from stand_ins.model import call, last_result
 
+from sandyard.testing._probes import promptly
+
 pytestmark = pytest.mark.local
 
 DRAW = """
@@ -59,3 +61,12 @@ def test_python_waits_for_approval_as_execute_does(scripted):
     scripted.script(python("1"))
     with agent(scripted, {"approve": ["execute"]}) as graph:
         assert waiting(run(graph)) == ["python"]
+
+
+def test_max_time_interrupts_the_code(scripted):
+    scripted.script(python("import time; time.sleep(600)", timeout=600))
+    opened = agent(scripted, {"max_time": 1})
+    with opened as graph:
+        box = opened.backend.sandbox_for(opened.throwaway_thread)
+        assert "max_time" in answer(run(graph))
+        assert promptly(lambda: box.python("'my turn'")).value == "'my turn'"
