@@ -45,7 +45,7 @@ class DockerBackend(SandboxBackend):
             image=image,
             workdir=working_dir,
             limits=_given(cpus=cpu_quota / _CPU_PERIOD if cpu_quota else None, memory=memory_limit),
-            network=_given(direct=None if network_disabled is None else not network_disabled),
+            network=None if network_disabled is None else {"direct": not network_disabled, "allow": ()},
             mounts=_mounts(volumes or ()),
             providers=_given(docker=_given(auto_remove=auto_remove)),
         )

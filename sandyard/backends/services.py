@@ -15,6 +15,7 @@ from typing_extensions import TypedDict
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.guest.files import Files
+from sandyard.sandboxes.guest.nesting import innermost, is_within
 from sandyard.sandboxes.guest.text import MAX_PAGE
 from sandyard.sandboxes.guest.tree import Elsewhere, Tree, failure
 from sandyard.sandboxes.limits import explain_full_disk
@@ -133,14 +134,6 @@ class RoutedFiles:
 
 def normalise(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
-
-
-def is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
-
-
-def innermost(folders: Iterable[str], path: str) -> str | None:
-    return max((folder for folder in folders if is_within(path, folder)), key=len, default=None)
 
 
 def merge(parts: list[Found[Row]], max_count: int | None = None) -> Found[Row]:

@@ -16,6 +16,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sandyard.sandboxes.agent_settings import AgentSettings
+from sandyard.sandboxes.guest.nesting import is_within
 from sandyard.sandboxes.network.hosts import Pattern
 from sandyard.sandboxes.providers.registry import provider_class, require_provider
 from sandyard.sandboxes.section import Section, explained
@@ -30,7 +31,7 @@ _SYSTEM_FOLDERS += [f"{root}/{name}" for root in ("", "/usr", "/usr/local") for 
 
 def _mount_point(path: str) -> str:
     for system in _SYSTEM_FOLDERS:
-        if f"{path}/".startswith(f"{system}/") or system.startswith(f"{path.rstrip('/')}/"):
+        if is_within(path, system) or is_within(system, path):
             raise ValueError(f"a mount at {path} would replace the sandbox's own {system}. Mount it at /data instead")
     return path
 

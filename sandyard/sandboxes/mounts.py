@@ -13,6 +13,7 @@ from sandyard.sandboxes import paths, portal
 from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import ConfigError, ProviderError
 from sandyard.sandboxes.guest.files import Files
+from sandyard.sandboxes.guest.nesting import innermost
 from sandyard.sandboxes.guest.tree import Tree
 from sandyard.sandboxes.session import FILE_PATIENCE_SECONDS, Session
 
@@ -75,7 +76,7 @@ async def verify(session: Session, mounts: Mapping[str, Mount]) -> None:
 def folders_to_make(mounts: Mapping[str, Mount]) -> list[str]:
     """What the sandbox's user must own for a sync: each mount point, and the folders between it and an outer one."""
     folders = {str(folder) for point in mounts for folder in (PurePosixPath(point), *PurePosixPath(point).parents)}
-    return sorted(folder for folder in folders if any(f"{folder}/".startswith(f"{point}/") for point in mounts))
+    return sorted(folder for folder in folders if innermost(mounts, folder))
 
 
 async def _looks_the_same(session: Session, point: str, mount: Mount) -> bool:
@@ -99,7 +100,7 @@ def _provide(folder: Path, *, create: bool) -> None:
 
 def _provide_mount_point(point: str, mounts: Mapping[str, Mount]) -> None:
     """A mount inside another needs a folder to stand on. The engine would make it as root, or follow a link."""
-    if outer := max((other for other in mounts if point.startswith(f"{other}/")), key=len, default=None):
+    if outer := innermost(mounts.keys() - {point}, point):
         folder = mounts[outer].source / point.removeprefix(f"{outer}/")
         if folder.resolve() != folder:
             raise ConfigError(f'mounts."{point}": it would stand on {folder}, which is behind a link. Remove the link')

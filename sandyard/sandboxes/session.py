@@ -19,6 +19,7 @@ from sandyard.sandboxes.channel import NOTHING, Channel, OnData
 from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.guest.frames import FILE_WORKERS
+from sandyard.sandboxes.guest.nesting import innermost, is_within
 from sandyard.sandboxes.providers.base import Enforcement, Instance
 
 if TYPE_CHECKING:
@@ -232,11 +233,11 @@ class Session:
 
     def _may_change_mount(self, path: str) -> bool:
         """Raises `OSError` for a path in a read-only mount, where modes alone would let the owner do too much."""
-        normal = f"{posixpath.normpath('/' + path.lstrip('/')).rstrip('/')}/"
-        around = [point for point in self.config.mounts if normal.startswith(f"{point}/")]
-        if around and self.config.mounts[max(around)].read_only:
+        normal = posixpath.normpath("/" + path.lstrip("/"))
+        around = innermost(self.config.mounts, normal)
+        if around and self.config.mounts[around].read_only:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
-        return bool(around) or any(point.startswith(normal) for point in self.config.mounts)
+        return bool(around) or any(is_within(point, normal) for point in self.config.mounts)
 
     async def _on_break(self, reason: str | None) -> str:
         if reason is None and self.expires and time.time() >= self.expires:

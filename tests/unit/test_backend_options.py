@@ -102,3 +102,9 @@ def test_docker_backend_has_a_network_only_when_asked(arguments, is_open):
 def test_docker_backend_refuses_a_volume_that_it_cannot_read(volumes):
     with pytest.raises(ConfigError, match="volumes: "):
         DockerBackend(IMAGE, volumes=volumes)
+
+
+@pytest.mark.docker
+def test_docker_backend_with_the_network_disabled_drops_a_configured_allow_list():
+    with DockerBackend(IMAGE, network_disabled=True, network={"allow": ["example.com"]}) as backend:
+        assert backend.execute("echo ${HTTPS_PROXY:-none}").output == "none\n"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
+from .nesting import is_within
 from .processes import end_sandbox
 
 TYPE_CHECKING = False
@@ -93,7 +94,7 @@ class Layout:
                 os.chown(folder, self.uid, self.gid)
 
     def is_mounted(self, path: str) -> bool:
-        return any(f"{path}/".startswith(f"{mount}/") for mount in self._mounts)
+        return any(is_within(path, mount) for mount in self._mounts)
 
 
 def which(name: str, environment: dict[str, str]) -> str | None:

@@ -18,6 +18,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from . import archive
 from .changes import changed_files, chmod, make_readable
 from .frames import MAX_CHUNK
+from .nesting import is_within
 from .tree import failure
 
 TYPE_CHECKING = False
@@ -118,7 +119,7 @@ class _Restoring:
                     self._delete_others(folder, set(os.fsdecode(b"".join(content)).split("\0")))
             else:
                 path = self._moved_home(member.name)
-                is_ours = not any(_is_within(path, other) for other in self._layout.not_ours)
+                is_ours = not any(is_within(path, other) for other in self._layout.not_ours)
                 folder = path if is_ours and path == member.name else ""
                 if is_ours:
                     with _naming(path), self._tree.locate(path, follow=False, create=True) as place:
@@ -128,7 +129,7 @@ class _Restoring:
 
     def _moved_home(self, path: str) -> str:
         """Mounts decide who runs the commands, so a fork may have another home."""
-        return self._layout.home + path[len(self._old_home) :] if _is_within(path, self._old_home) else path
+        return self._layout.home + path[len(self._old_home) :] if is_within(path, self._old_home) else path
 
     def _write(self, place: Place, path: str, member: tarfile.TarInfo, content: Iterator[bytes]) -> None:
         self._room -= 0 if member.islnk() else max(member.size + -member.size % _BLOCK, _BLOCK)
@@ -160,7 +161,7 @@ class _Restoring:
             path = os.path.join(folder, name)
             with _naming(path), self._tree.locate(path, follow=False) as place:
                 is_the_images = place.stat().st_ctime_ns < self._layout.started
-                if is_the_images and not any(_is_within(other, path) for other in needed):
+                if is_the_images and not any(is_within(other, path) for other in needed):
                     self._delete(place, path)
 
     def _delete(self, place: Place, path: str) -> None:
@@ -214,10 +215,6 @@ def _set_attributes(path: str, member: tarfile.TarInfo) -> None:
     with suppress(OSError):  # Only its owner may.
         os.utime(path, (member.mtime, member.mtime))
     chmod(path, member.mode)
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder}/")
 
 
 @contextmanager
