@@ -63,6 +63,15 @@ def test_python_waits_for_approval_as_execute_does(scripted):
         assert waiting(run(graph)) == ["python"]
 
 
+def test_a_rule_about_some_commands_holds_all_python(scripted):
+    def removes(request):
+        return "rm" in request.tool_call["args"].get("command", "")
+
+    scripted.script(python("import os; os.system('rm notes')"))
+    with agent(scripted, interrupt_on={"execute": {"allowed_decisions": ["approve"], "when": removes}}) as graph:
+        assert waiting(run(graph)) == ["python"]
+
+
 def test_max_time_interrupts_the_code(scripted):
     scripted.script(python("import time; time.sleep(600)", timeout=600))
     opened = agent(scripted, {"max_time": 1})
