@@ -280,6 +280,17 @@ def _shortened(text: str, limit: int) -> str:
 
 def _describe(error: BaseException) -> str:
     """A traceback from the code's first frame on, with no frame of this program."""
+    try:
+        return _describe_in_full(error)
+    except Exception:  # `traceback` trips over some errors, such as one whose `__getattr__` raises `KeyError`.
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != _OUR_FILE]
+        text = "".join(["Traceback (most recent call last):\n", *traceback.format_list(frames), type(error).__name__])
+        with suppress(Exception):
+            text += f": {error}"
+        return text + "\n"
+
+
+def _describe_in_full(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     pending = [report]
     while pending:

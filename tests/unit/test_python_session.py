@@ -213,3 +213,11 @@ def test_a_notebook_gets_text_escaped_and_a_result_line_gets_no_new_keys():
     assert page.count("<img") == 1
     assert base64.b64encode(PNG).decode() in page
     assert not {"value", "images", "restarted"} & json.loads(result_line(result)).keys()
+
+
+def test_an_error_that_traceback_cannot_format_keeps_the_variables(box):
+    result = box.python("kept = 1\nraise SyntaxError('odd', ('file', 1, 1, 4))")
+    assert (result.exit_code, result.restarted) == (1, False)
+    assert "line 2, in <module>" in result.stderr
+    assert "SyntaxError: odd" in result.stderr
+    assert box.python("kept").value == "1"
