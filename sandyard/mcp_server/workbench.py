@@ -1,7 +1,7 @@
 """Carries out a call with the backend that deep agents use, and words its outcome."""
 
 import base64
-import posixpath
+import re
 from collections.abc import Sequence
 
 from deepagents.backends.protocol import FileInfo
@@ -17,7 +17,10 @@ from sandyard.sandboxes.limits import explain_truncation
 from sandyard.sandboxes.portal import on_loop
 from sandyard.sandboxes.python import explain_python_limit, run_python
 
-_IMAGE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
+# By content, since a model's server refuses the whole conversation for an image that is not what it is said to be.
+_IMAGE_START = re.compile(
+    rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF(?s:.{4})WEBP)"
+)
 _TIMED_OUT = 124
 
 
@@ -96,8 +99,8 @@ class Workbench:
             return failure(str(page.error))
         content = page.file_data["content"]
         if page.file_data["encoding"] == "base64":
-            if kind := _IMAGE_TYPES.get(posixpath.splitext(call.path)[1].lower()):
-                return answer(call.path, _image(content, kind))
+            if start := _IMAGE_START.match(base64.b64decode(content[:16])):
+                return answer(call.path, _image(content, str(start.lastgroup)))
             return failure(f"File '{call.path}' is neither text nor an image. Look into it with run or python")
         if not content:
             return answer("[The file is empty]")

@@ -105,8 +105,10 @@ async def test_a_client_works_in_the_configured_sandbox_and_no_other(sandyard, s
 
         await succeeds(call, "run", command=r"mkdir sub; printf '\0\1' | tee a.png > $(printf 'b\377')")
         assert await succeeds(call, "ls") == "/workspace/a.png\n/workspace/b\ufffd\n/workspace/sub/"
+        assert "neither text nor an image" in (await call("read_file", {"path": "a.png"})).content[0].text
+        await succeeds(call, "run", command=r"printf '\377\330\377' > a.png")
         image = (await call("read_file", {"path": "a.png"})).content[1]
-        assert (image.mimeType, base64.b64decode(image.data)) == ("image/png", b"\0\1")
+        assert (image.mimeType, base64.b64decode(image.data)) == ("image/jpeg", b"\xff\xd8\xff")
 
         await succeeds(call, "python", code="x = 6")
         assert await succeeds(call, "python", code="print('so'); x * 7") == "so\n42"
