@@ -4,7 +4,10 @@
 BASE =
 PROVIDER =
 LIVE =
-export BASE
+CONTEXT =
+NAMESPACE =
+IMAGE =
+export BASE CONTEXT NAMESPACE IMAGE
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -30,6 +33,19 @@ CONFORMANCE := $(if $(OTHER_ENGINE),scripts/with_engine.sh $(PROVIDER)) $(PYTEST
 NEEDS := $(if $(OTHER_ENGINE),docker,$(if $(filter $(VENDORS),$(PROVIDER)),local,$(or $(PROVIDER),local docker)))
 ENGINES := $(if $(LIVE),,$(addprefix engine-,$(NEEDS)))
 
+# Kubernetes runs on a throw-away node, which takes its image from Docker, unless CONTEXT names a cluster.
+ifeq ($(PROVIDER),kubernetes)
+CONFORMANCE := $(if $(CONTEXT),,scripts/with_cluster.sh) $(PYTEST) -m kubernetes \
+	tests/conformance $(wildcard tests/*/test_kubernetes*.py) tests/test_humaneval.py \
+	$(if $(CONTEXT),--kube-context="$$CONTEXT" --kube-namespace="$$NAMESPACE" --kube-image="$$IMAGE")
+ENGINES :=
+ifneq ($(if $(CONTEXT),,$(NAMESPACE)$(IMAGE)),)
+$(error NAMESPACE and IMAGE are for a cluster of your own, so name it: CONTEXT=name)
+endif
+else ifneq ($(CONTEXT),)
+$(error CONTEXT names a Kubernetes cluster, so add PROVIDER=kubernetes)
+endif
+
 # Root and a plain user take different paths through every provider, and only root can test both.
 ifeq ($(shell uname):$(shell id -u),Linux:0)
 AS_PLAIN_USER := $(BIN)/python scripts/as_plain_user.py $(PYTEST) -p no:cacheprovider -m "not slow" \
@@ -40,7 +56,7 @@ endif
 # To save time, `make test` leaves these out of that pass.
 SAME_FOR_ANY_USER := TestLangChain or test_manager_ or (docker and (test_process_ or test_snapshot_ or test_s5_ or test_s6_))
 
-.PHONY: bytecode help demo test lint sandbox-test bench soak images test-images engine-local engine-docker
+.PHONY: bytecode help demo test lint sandbox-test bench scale soak images test-images engine-local engine-docker
 # Two package installations at once would fight over one lock.
 .NOTPARALLEL:
 
@@ -68,6 +84,10 @@ sandbox-test: bytecode $(ENGINES) ## Run the conformance suites on every provide
 bench: bytecode engine-local ## Time the backends beside plain `docker exec`
 	@images/build.sh --missing python
 	$(BIN)/python -m benchmarks
+
+scale: bytecode engine-local ## Measure large batches, and 200 sandboxes at once
+	@images/build.sh --missing python
+	$(BIN)/python -m benchmarks.scale
 
 soak: $(INSTALLED) $(ENGINES) ## Run many commands and sandboxes, and check that nothing leaks
 	$(BIN)/python tests/soak.py

@@ -26,6 +26,8 @@ packages_for() {
         dnf:python) echo python3 python3-pip ;;
         # Ubuntu lacks Debian's keys, and a plain user's bootstrap needs newuidmap.
         apt-get:mmdebstrap) echo mmdebstrap debian-archive-keyring uidmap ;;
+        apt-get:ip) echo iproute2 ;;
+        apt-get:pgrep) echo procps ;;
         *:compose) echo docker-compose ;;
         *) echo "$1" ;;
     esac

@@ -22,10 +22,16 @@ PROVIDERS: dict[str, dict[str, Any]] = {
     "gvisor": {"provider": "docker", "image": IMAGE, "providers": {"docker": {"runtime": "runsc"}}},
     # The caller points DOCKER_HOST at Podman's socket.
     "podman": {"provider": "docker", "image": IMAGE},
+    # `kubernetes_fields` adds the cluster.
+    "kubernetes": {"provider": "kubernetes"},
     # With the default lease, each case that kills an owner would wait for minutes.
     **{vendor: {"provider": vendor, "providers": {vendor: {"lease": 10}}} for vendor in VENDORS},
 }
-ENGINES = ("local", "docker")
+DEFAULT_PROVIDERS = ("local", "docker")
+ENGINES = (*DEFAULT_PROVIDERS, "kubernetes")
+# What scripts/with_cluster.sh boots.
+NODE_CONTEXT = "sandyard-test"
+NODE_IMAGE = "localhost/sandyard-python:test"
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 settings.load_profile("repeatable")
@@ -39,6 +45,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="test this provider; can be repeated (default: local and docker)",
     )
     parser.addoption("--live", action="store_true", help="use the vendors' real services, which cost money")
+    parser.addoption("--kube-context", default=NODE_CONTEXT, help="the cluster to test (default: the throw-away node)")
+    parser.addoption("--kube-namespace", help="where the tests' pods go")
+    parser.addoption("--kube-image", help="an image with Python that the cluster can run")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -47,13 +56,22 @@ def pytest_configure(config: pytest.Config) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "local: needs bubblewrap")
     config.addinivalue_line("markers", f"docker(*images): needs a Docker daemon that has {IMAGE} and these images")
+    config.addinivalue_line("markers", "kubernetes: needs a cluster, and runs only under --provider kubernetes")
     config.addinivalue_line("markers", "slow: takes a minute or more")
     if "podman" in chosen_providers(config) and not os.environ.get("DOCKER_HOST"):
         raise pytest.UsageError("--provider podman needs DOCKER_HOST to name Podman's socket")
+    if "kubernetes" not in chosen_providers(config):
+        hide_clusters()
+
+
+def hide_clusters() -> None:
+    """Hide the developer's kubeconfig and any cluster that this runs in. The client reads KUBECONFIG at import."""
+    os.environ["KUBECONFIG"] = os.path.join(os.devnull, "kubeconfig")
+    os.environ.pop("KUBERNETES_SERVICE_HOST", None)
 
 
 def chosen_providers(config: pytest.Config) -> list[str]:
-    return list(dict.fromkeys(config.getoption("provider") or ENGINES))
+    return list(dict.fromkeys(config.getoption("provider") or DEFAULT_PROVIDERS))
 
 
 def engines_for(provider: str, config: pytest.Config) -> list[str]:
@@ -175,6 +193,20 @@ def scripted(monkeypatch: pytest.MonkeyPatch) -> Iterator[model.ScriptedServer]:
 
 
 @pytest.fixture(scope="session")
+def kubernetes_fields(pytestconfig: pytest.Config) -> dict[str, Any]:
+    """The config fields that select the test cluster. They name its context, so the current one is never assumed."""
+    context, namespace, image = (pytestconfig.getoption(f"kube_{name}") for name in ("context", "namespace", "image"))
+    # At their limits, only two of the tests' pods would fit on two cores.
+    options = {"context": context, "cpu_request": 0.01}
+    fields = {"provider": "kubernetes", "providers": {"kubernetes": options}}
+    if namespace:
+        options["namespace"] = namespace
+    if image or context == NODE_CONTEXT:
+        fields["image"] = image or NODE_IMAGE
+    return fields
+
+
+@pytest.fixture(scope="session")
 def provider_fields(
     request: pytest.FixtureRequest, running_stand_ins: Callable[[str], StandIn]
 ) -> Iterator[dict[str, Any]]:
@@ -183,4 +215,5 @@ def provider_fields(
         if request.param in VENDORS and not request.config.getoption("live"):
             for name, value in running_stand_ins(request.param).variables.items():
                 patch.setenv(name, value)
-        yield deepcopy(PROVIDERS[request.param])
+        is_cluster = request.param == "kubernetes"
+        yield deepcopy(request.getfixturevalue("kubernetes_fields") if is_cluster else PROVIDERS[request.param])

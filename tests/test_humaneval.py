@@ -14,25 +14,26 @@ pytestmark = pytest.mark.skipif(not HUMANEVAL.exists(), reason="../shared/data/H
 
 
 @pytest.fixture
-def problems(provider_fields):
-    """All of them on `local`, and a sample of 8 where a sandbox is slower to start."""
+def problems():
     with gzip.open(HUMANEVAL, "rt", encoding="utf-8") as file:
         problems = [json.loads(line) for line in file]
     assert len(problems) == 164
-    return problems if provider_fields["provider"] == "local" else problems[::21]
+    return problems
 
 
 @pytest.fixture
 def run_batch(provider_fields, problems, tmp_path, monkeypatch):
+    """Runs all the problems on the providers in `in_full_on`, and a sample of 8 on the others."""
     for name, value in provider_fields.items():
         monkeypatch.setenv(f"SANDYARD_{name.upper()}", value if isinstance(value, str) else json.dumps(value))
     tasks_file, results_file = tmp_path / "tasks.jsonl", tmp_path / "results.jsonl"
 
-    def run(body_of):
-        tasks_file.write_text("".join(json.dumps(as_task(problem, body_of(problem))) + "\n" for problem in problems))
+    def run(body_of, in_full_on):
+        chosen = problems if provider_fields["provider"] in in_full_on else problems[::21]
+        tasks_file.write_text("".join(json.dumps(as_task(problem, body_of(problem))) + "\n" for problem in chosen))
         subprocess.run([sys.executable, "-m", "sandyard", "batch", tasks_file, "--out", results_file], check=True)
         results = [json.loads(line) for line in results_file.read_text().splitlines()]
-        assert sorted(result["id"] for result in results) == sorted(problem["task_id"] for problem in problems)
+        assert sorted(result["id"] for result in results) == sorted(problem["task_id"] for problem in chosen)
         return results
 
     return run
@@ -44,10 +45,10 @@ def as_task(problem, body):
 
 
 def test_every_solution_passes(run_batch):
-    results = run_batch(lambda problem: problem["canonical_solution"])
+    results = run_batch(lambda problem: problem["canonical_solution"], in_full_on=["local", "kubernetes"])
     assert [result for result in results if result["exit_code"] != 0] == []
 
 
 def test_every_empty_body_fails_its_check(run_batch):
-    results = run_batch(lambda problem: "    pass\n")
+    results = run_batch(lambda problem: "    pass\n", in_full_on=["local"])
     assert [result for result in results if result["exit_code"] != 1 or "in check" not in result["stderr"]] == []

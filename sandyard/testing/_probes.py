@@ -26,6 +26,8 @@ PATIENCE = 30
 LINGER = "sleep 600"
 # Printing its id shows that the process was alive.
 REPORT_AND_LINGER = f"echo pid=$$; exec {LINGER}"
+# Kubernetes makes such a folder empty for one pod, and removes it with the pod.
+_POD_SCRATCH_FOLDER = re.compile(r"/pods/[0-9a-f-]{36}/volumes/kubernetes\.io~empty-dir/[^/]+")
 
 ODD_NAMES = ["two words", 'it\'s "quoted"', "line\nbreak", "数据.txt", "-rf", "$(id);`id`*", "back\\slash"]
 
@@ -170,6 +172,9 @@ def _writable_host_folders(box: Sandbox) -> list[str]:
     mounts = (line.split()[2:6] for line in output_of(box, "cat /proc/self/mountinfo").splitlines())
     return [
         path
-        for device, _, path, options in mounts
-        if device in host_disks and options.startswith("rw") and box.run(["test", "-d", path]).exit_code == 0
+        for device, source, path, options in mounts
+        if device in host_disks
+        and options.startswith("rw")
+        and not _POD_SCRATCH_FOLDER.search(source)
+        and box.run(["test", "-d", path]).exit_code == 0
     ]
