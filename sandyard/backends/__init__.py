@@ -2,7 +2,14 @@
 
 from sandyard.backends.composite import create_backend
 from sandyard.backends.host import HostBackend
-from sandyard.backends.providers import DaytonaBackend, DockerBackend, E2BBackend, LocalBackend, ModalBackend
+from sandyard.backends.providers import (
+    DaytonaBackend,
+    DockerBackend,
+    E2BBackend,
+    KubernetesBackend,
+    LocalBackend,
+    ModalBackend,
+)
 from sandyard.backends.sandbox import SandboxBackend
 
 __all__ = [
@@ -10,6 +17,7 @@ __all__ = [
     "DockerBackend",
     "E2BBackend",
     "HostBackend",
+    "KubernetesBackend",
     "LocalBackend",
     "ModalBackend",
     "SandboxBackend",

@@ -52,6 +52,13 @@ class DockerBackend(SandboxBackend):
         super().__init__(Sandbox.start(resolve_config(config, fields), provider="docker", **translated))
 
 
+class KubernetesBackend(SandboxBackend):
+    """A pod. It takes what `Sandbox.start` takes."""
+
+    def __init__(self, config: Config | None = None, **fields: Any) -> None:
+        super().__init__(Sandbox.start(resolve_config(config, fields), provider="kubernetes"))
+
+
 class E2BBackend(SandboxBackend):
     """A sandbox at E2B. Besides config fields, it takes the arguments of the widely copied hand-written backend.
 

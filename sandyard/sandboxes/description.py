@@ -1,6 +1,7 @@
 """A sandbox, put into words for a model. They name no folder of the host, and no value of `env` or of a secret."""
 
 from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.sandboxes.units import format_size
 
 
@@ -23,6 +24,7 @@ def describe_sandbox(config: Config, lifetime: str, *, is_timeout_capped: bool =
         "memory too.",
         f"A command is stopped after {limits.timeout:g} s unless you give it "
         f"{'a shorter' if is_timeout_capped else 'another'} timeout.",
+        *_describe_root(config),
         _describe_network(config),
         *(
             f"${name} stands in for a secret. Use it like the real one in a request header or as a Basic password: it "
@@ -40,6 +42,12 @@ def describe_loss(config: Config, causes: str) -> str:
         f"The previous sandbox was lost ({causes}); this is a new one. "
         f"Its files, installed packages and background processes were lost with it.{kept} Recreate what you need."
     )
+
+
+def _describe_root(config: Config) -> list[str]:
+    if config.provider != "kubernetes" or load_provider(config.provider, config).options.writable_root:
+        return []
+    return [f"You cannot create files or folders directly in /. Write under {config.workdir}, /tmp or $HOME."]
 
 
 def _describe_network(config: Config) -> str:

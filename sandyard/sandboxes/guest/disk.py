@@ -116,7 +116,7 @@ class DiskWatch:
         stopped.wait()
 
     def _changed_files(self) -> Iterator[os.stat_result]:
-        yield from _deleted_but_open()
+        yield from _deleted_but_open(self._layout)
         for path, info in changed_files(self._layout):
             yield _with_current_blocks(path, info)
 
@@ -130,13 +130,13 @@ def _with_current_blocks(path: str, info: os.stat_result) -> os.stat_result:
     return info
 
 
-def _deleted_but_open() -> Iterator[os.stat_result]:
-    root = os.stat("/").st_dev
+def _deleted_but_open(layout: Layout) -> Iterator[os.stat_result]:
+    devices = {os.stat(folder).st_dev for folder in ("/", *layout.volumes[:1])}
     for pid in processes.pids():
         with suppress(OSError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
                 info = os.stat(f"/proc/{pid}/fd/{fd}")
-                if info.st_nlink == 0 and info.st_dev == root:
+                if info.st_nlink == 0 and info.st_dev in devices:
                     yield info
 
 

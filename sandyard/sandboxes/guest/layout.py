@@ -35,8 +35,10 @@ class Layout:
         self.environment.pop("PWD", None)
         self._furnished: dict[str, str] = {}
         self.not_ours = {"/proc", "/sys", "/dev", *self._mounts, *_lent_by_the_engine()}
-        os.chmod("/", 0o1777)
-        self.started = os.stat("/").st_ctime_ns  # by the file system's own clock
+        self.volumes: list[str] = settings.get("volumes", [])  # the user's own folders, where `/` cannot be opened up
+        opened, mode = (self.volumes[0], 0o755) if self.volumes else ("/", 0o1777)
+        os.chmod(opened, mode)
+        self.started = os.stat(opened).st_ctime_ns  # by the file system's own clock
 
     def furnish(self) -> None:
         """Create whatever is missing, as far as that is allowed. It also mends a sandbox after `rm -rf /*`."""

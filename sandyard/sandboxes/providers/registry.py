@@ -19,6 +19,7 @@ _ENTRY_POINT_GROUP = "sandyard.providers"
 _BUILT_IN = {
     "local": "sandyard.sandboxes.providers.local:LocalProvider",
     "docker": "sandyard.sandboxes.providers.docker:DockerProvider",
+    "kubernetes": "sandyard.sandboxes.providers.kubernetes:KubernetesProvider",
     "e2b": "sandyard.sandboxes.providers.e2b:E2BProvider",
     "modal": "sandyard.sandboxes.providers.modal:ModalProvider",
     "daytona": "sandyard.sandboxes.providers.daytona:DaytonaProvider",

@@ -4,23 +4,11 @@ from typing import Any
 
 from sandyard.sandboxes.providers.docker import container
 from sandyard.sandboxes.providers.docker.engine import Engine
+from sandyard.sandboxes.providers.relay import PROGRAM
 
 # Not root, which would hold the capabilities that the guest starts with, and not the user of the commands, which
 # could kill it.
 _USER = "65123:65123"
-
-# The guest never stops reading, nor does the host, so one blocking loop serves both directions.
-_PROGRAM = """\
-import _socket, os, select, sys
-guest = _socket.socket(_socket.AF_UNIX)
-guest.connect("\\0" + sys.argv[1])
-other_end = {0: guest.fileno(), guest.fileno(): 1}
-while True:
-    for source in select.select(other_end, [], [])[0]:
-        data = memoryview(os.read(source, 1 << 18) or sys.exit())
-        while data:
-            data = data[os.write(other_end[source], data):]
-"""
 
 
 def address(id: str) -> str:
@@ -32,5 +20,5 @@ def start(engine: Engine, id: str, python: list[str]) -> Any:
     """Return the socket that the SDK hijacks."""
     name = container.name_of(id)
     with engine.translated(f"attach to {name}"):
-        relay = engine.api.exec_create(name, [*python, "-I", "-S", "-B", "-c", _PROGRAM, name], stdin=True, user=_USER)
+        relay = engine.api.exec_create(name, [*python, "-I", "-S", "-B", "-c", PROGRAM, name], stdin=True, user=_USER)
         return engine.api.exec_start(relay, socket=True)

@@ -1,0 +1,166 @@
+"""Calls to one namespace of a cluster, through the official client. Each has a deadline, and none blocks the loop.
+
+Objects stay plain JSON, since the client's models take seconds to import.
+"""
+
+import functools
+import json
+import os
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import tenacity
+import urllib3
+from kubernetes import client, config
+from kubernetes.config.incluster_config import SERVICE_HOST_ENV_NAME, SERVICE_TOKEN_FILENAME
+
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.errors import FinalError, ProviderError, ProviderUnavailableError
+from sandyard.sandboxes.providers.kubernetes.options import KubernetesOptions
+from sandyard.sandboxes.providers.kubernetes.pod import Json
+from sandyard.sandboxes.providers.kubernetes.status import words
+
+_PAGE = 250
+_ATTEMPTS = 4
+_CONNECTIONS = 64
+_GROUPS = {"networkpolicies": "/apis/networking.k8s.io/v1"}
+_ADVICE = {
+    "PodSecurity": "`writable_root` needs a namespace that allows the baseline standard",
+    "exceeded quota": "Run fewer sandboxes at once, lower `limits`, or have the quota raised",
+    "cannot ": "deploy/kubernetes.yaml has the role that Sandyard needs",
+    "Unauthorized": "Sign in to the cluster again",
+    "namespaces ": "Create it, or set `namespace` in [providers.kubernetes]",
+}
+
+
+class _PassingError(ProviderError):
+    """The same call may work in a moment."""
+
+
+class Cluster:
+    def __init__(self, options: KubernetesOptions) -> None:
+        """Blocks, since signing in may run a program."""
+        kubeconfig = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
+        self._client, namespace = _sign_in(kubeconfig, options.context, os.getpid())
+        self.configuration = self._client.configuration
+        self.namespace = options.namespace or namespace
+        self.deadline = options.deadline
+
+    @property
+    def location(self) -> str:
+        return f"{self.configuration.host}, namespace {self.namespace}"
+
+    async def get(self, kind: str, name: str) -> Json | None:
+        return await self._call("GET", kind, f"/{name}", allowed={"NotFound"})
+
+    async def create(self, kind: str, body: Json) -> None:
+        """One that exists already is taken for the result of an earlier attempt."""
+        await self._call("POST", kind, body=body, allowed={"AlreadyExists"})
+
+    async def delete(self, kind: str, name: str) -> None:
+        await self._call("DELETE", kind, f"/{name}", query={"gracePeriodSeconds": 0}, allowed={"NotFound"})
+
+    async def find(self, kind: str, **selectors: str) -> list[Json]:
+        found: list[Json] = []
+        query = {**selectors, "limit": _PAGE}
+        while page := await self._call("GET", kind, query=query):
+            found += page["items"]
+            if not (token := page["metadata"].get("continue")):
+                break
+            query["continue"] = token
+        return found
+
+    def address(self, kind: str, rest: str, query: list[tuple[str, Any]]) -> tuple[str, dict[str, str]]:
+        """The URL, and headers with a fresh token. Blocks, since renewing one may run a program."""
+        path = f"{_GROUPS.get(kind, '/api/v1')}/namespaces/{self.namespace}/{kind}{rest}"
+        _, url, headers, _, _ = self._client.param_serialize(
+            "GET", path, query_params=query, auth_settings=["BearerToken"]
+        )
+        return url, headers
+
+    async def _call(
+        self,
+        method: str,
+        kind: str,
+        rest: str = "",
+        *,
+        query: Json | None = None,
+        body: Json | None = None,
+        allowed: Collection[str] = (),
+    ) -> Json | None:
+        """Return nothing if the cluster refuses for an `allowed` reason."""
+        give_up = time.monotonic() + self.deadline
+
+        def request() -> Json | None:
+            url, headers = self.address(kind, rest, list((query or {}).items()))
+            headers |= {"Content-Type": "application/json", "Accept": "application/json"}
+            seconds = max(give_up - time.monotonic(), 0.1)
+            try:
+                response = self._client.call_api(method, url, headers, body, _request_timeout=seconds)
+                data = response.read()  # type: ignore[no-untyped-call]
+            except (urllib3.exceptions.HTTPError, client.ApiException) as error:
+                raise _PassingError(
+                    f"Cannot reach the cluster at {self.configuration.host}: {words({'message': str(error)})}. "
+                    "Check `context` in [providers.kubernetes], and that `kubectl get pods` works"
+                ) from None
+            return _answer(response.status, data, allowed)
+
+        return await _retried(request, self.deadline)
+
+
+async def _retried(request: Callable[[], Json | None], seconds: float) -> Json | None:
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(_PassingError),
+        wait=tenacity.wait_exponential_jitter(initial=0.2, jitter=0.2),
+        stop=tenacity.stop_after_attempt(_ATTEMPTS) | tenacity.stop_before_delay(seconds),
+        reraise=True,
+    )
+    return await retrying(portal.in_thread, request)
+
+
+def _answer(status: int, data: bytes, allowed: Collection[str]) -> Json | None:
+    try:
+        answer: Json = dict(json.loads(data))
+    except (ValueError, TypeError):
+        raise _PassingError(f"The cluster, or a proxy before it, answered {status} with no Kubernetes object") from None
+    if status < 300:
+        return answer
+    if answer.get("reason") in allowed:
+        return None
+    said = words({"message": answer.get("message")})
+    message = ". ".join(
+        [f"The cluster answered {status}: {said}", *(fix for cue, fix in _ADVICE.items() if cue in said)]
+    )
+    if status in (409, 429) or status >= 500:
+        raise _PassingError(message)
+    raise (ProviderError if "exceeded quota" in said else FinalError)(message)
+
+
+@functools.cache
+def _sign_in(kubeconfig: str, context: str | None, process: int) -> tuple[client.ApiClient, str]:
+    """Return a client and its default namespace. A forked `process` must not share its parent's connections."""
+    settings = client.Configuration(retries=False, connection_pool_maxsize=_CONNECTIONS)
+    has_file = any(map(os.path.exists, kubeconfig.split(os.pathsep)))
+    try:
+        if SERVICE_HOST_ENV_NAME in os.environ and not (has_file or context):
+            config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
+            namespace = Path(SERVICE_TOKEN_FILENAME).with_name("namespace").read_text().strip()
+        else:
+            merged = config.kube_config.KubeConfigMerger(kubeconfig)  # type: ignore[no-untyped-call]
+            if merged.config is None:
+                raise FileNotFoundError("there is no such file")
+            loader = config.kube_config.KubeConfigLoader(  # type: ignore[no-untyped-call]
+                merged.config, context, config_base_path=None, config_persister=merged.save_changes
+            )
+            loader.load_and_set(settings)  # type: ignore[no-untyped-call]
+            namespace = loader.current_context["context"].get("namespace") or "default"
+    except Exception as error:  # The client lets through whatever a malformed file causes.
+        # A YAML error quotes the file, which holds keys.
+        why = error if isinstance(error, config.ConfigException | OSError) else "it is malformed"
+        raise ProviderUnavailableError(
+            f"The kubernetes provider cannot use {kubeconfig}: {why}. "
+            "Set KUBECONFIG, or `context` in [providers.kubernetes]"
+        ) from None
+    return client.ApiClient(settings), namespace

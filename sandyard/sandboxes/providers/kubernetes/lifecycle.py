@@ -1,0 +1,91 @@
+"""Makes a pod and follows it, so that a failure comes with the cluster's reason and leaves nothing behind."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING
+
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.errors import FinalError, ProviderError
+from sandyard.sandboxes.providers.kubernetes import status
+from sandyard.sandboxes.providers.kubernetes.options import KubernetesOptions
+from sandyard.sandboxes.providers.kubernetes.pod import Json
+
+if TYPE_CHECKING:
+    from sandyard.sandboxes.providers.kubernetes.cluster import Cluster
+
+_REPORT_SECONDS = 5  # The kubelet takes a second or two to report that a container has ended.
+_SETUP_SECONDS = 20  # A node's first attempt to set up a pod's network often fails, and its second works.
+
+
+@asynccontextmanager
+async def created(cluster: Cluster, pod: Json) -> AsyncIterator[str]:
+    """Yield the pod's name. It is removed if the block fails or is cancelled."""
+    name = pod["metadata"]["name"]
+    try:
+        await cluster.create("pods", pod)
+        yield name
+    except BaseException:
+        with suppress(ProviderError):  # A sweep or its deadline will end it.
+            await asyncio.shield(portal.in_background(cluster.delete("pods", name)))
+        raise
+
+
+async def wait_for(cluster: Cluster, name: str, options: KubernetesOptions, is_there: Callable[[Json], bool]) -> Json:
+    """Raises `ProviderError` as soon as the cluster says that the pod will not get there."""
+    failed = f"Pod {name} did not start"
+    async for waited in _ticks(options.start_deadline):
+        if not (pod := await cluster.get("pods", name)):
+            raise ProviderError(f"{failed}: it was removed from outside")
+        if is_there(pod):
+            return pod
+        if why := status.obstacle(pod):
+            raise FinalError(f"{failed}: {why}")
+        if why := status.ending(pod):
+            if "python3" in why:
+                raise FinalError(f"{failed}: {why}. Its image must have python3, 3.8 or later")
+            raise ProviderError(f"{failed}: {why}")
+        if (why := status.unschedulable(pod)) and waited > options.schedule_deadline:
+            raise ProviderError(
+                f"{failed}: {why}. To wait for room or for a new node, raise `schedule_deadline` in "
+                "[providers.kubernetes]"
+            )
+        if waited > _SETUP_SECONDS and len(failures := await _warnings(cluster, name, "FailedCreatePodSandBox")) > 1:
+            raise ProviderError(f"{failed}: {failures[-1]}")
+    why = "".join(f": {warning}" for warning in (await _warnings(cluster, name))[-1:])
+    raise ProviderError(
+        f"{failed} in {options.start_deadline:g} s{why}. If that is too short, raise `start_deadline` in "
+        "[providers.kubernetes]"
+    )
+
+
+async def why_lost(cluster: Cluster, name: str) -> str:
+    """Call this when a stream has ended unasked."""
+    with suppress(ProviderError, TimeoutError):
+        async with asyncio.timeout(_REPORT_SECONDS):
+            async for _ in _ticks(_REPORT_SECONDS):
+                pod = await cluster.get("pods", name)
+                if why := status.ending(pod) if pod else "its pod was removed from outside":
+                    return why
+    return "the connection to its pod was cut"
+
+
+async def _warnings(cluster: Cluster, name: str, reason: str | None = None) -> list[str]:
+    """One for each time that it happened, the last two at most. A role that cannot read events finds none."""
+    selector = f"involvedObject.name={name},type=Warning" + (f",reason={reason}" if reason else "")
+    try:
+        events = await cluster.find("events", fieldSelector=selector)
+    except ProviderError:
+        return []
+    return [status.words(event) for event in events for _ in range(min(event.get("count") or 1, 2))][-2:]
+
+
+async def _ticks(seconds: float) -> AsyncIterator[float]:
+    """Yield the time that has passed, ever less often, so that many waiting pods do not flood the API server."""
+    started = time.monotonic()
+    while (waited := time.monotonic() - started) < seconds:
+        yield waited
+        await asyncio.sleep(min(0.1 + waited / 10, 2))

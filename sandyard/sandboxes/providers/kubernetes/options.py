@@ -1,0 +1,37 @@
+"""The keys of `[providers.kubernetes]`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from sandyard.sandboxes.providers.base import Provider
+from sandyard.sandboxes.section import Section
+from sandyard.sandboxes.values import Duration, Size
+
+
+class Toleration(Section):
+    """Without a `value` it tolerates any value, and without an `effect` any effect."""
+
+    key: str
+    value: str | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+
+
+class KubernetesOptions(Provider.Options):
+    context: str | None = None
+    namespace: Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")] | None = None
+    runtime_class: str | None = None
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    tolerations: tuple[Toleration, ...] = ()
+    pull_secrets: tuple[str, ...] = ()
+    pull_policy: Literal["IfNotPresent", "Always", "Never"] = "IfNotPresent"
+    gpus: NonNegativeInt = 0
+    gpu_resource: str = "nvidia.com/gpu"
+    writable_root: bool = False
+    network_policy: Literal["verify", "enforced", "unverified"] = "verify"
+    request_share: Annotated[float, Field(gt=0, le=1)] = 0.1
+    mount_space: Size = 10 << 30
+    lifetime: Duration = 86400.0
+    deadline: Duration = 30.0
+    schedule_deadline: Duration = 10.0
+    start_deadline: Duration = 600.0

@@ -1,0 +1,157 @@
+"""What a sandbox's pod looks like: its limits, its privileges, its folders and its user."""
+
+import math
+import time
+from typing import Any
+
+from sandyard.sandboxes.guest.nesting import is_within
+from sandyard.sandboxes.providers.base import DEFAULT_IMAGE, Plan
+from sandyard.sandboxes.providers.kubernetes import programs
+from sandyard.sandboxes.providers.kubernetes.options import KubernetesOptions
+
+Json = dict[str, Any]
+
+ID_LABEL, OWNER_LABEL, EXPIRES_LABEL = "sandyard.id", "sandyard.owner", "sandyard.expires"
+CLOSED = {"sandyard.network": "closed"}
+SANDBOX, RELAY = "sandbox", "relay"
+HOME = "/home/sandbox"
+
+# The guest uses these to furnish the root and become its user, and drops them before it serves its first call.
+_BOOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETGID", "SETPCAP", "SETUID"]
+_USERS = range(1_000_000, 2_000_000)
+_VOLUME = "/.sandyard"
+_SPARE_SECONDS = 30  # so that the guest, which can say why, ends a sandbox before the cluster does
+_SMALL = {
+    "requests": {"cpu": "5m", "memory": "16Mi", "ephemeral-storage": "1Mi"},
+    "limits": {"cpu": "500m", "memory": "128Mi", "ephemeral-storage": "16Mi"},
+}
+
+
+def name_of(id: str) -> str:
+    return f"sandyard-{id}"
+
+
+def user_of(id: str) -> int:
+    """Each sandbox has its own, since the rlimit that keeps `pids` counts a user's processes on the whole node."""
+    return _USERS[int(id, 16) % len(_USERS)]
+
+
+def describe(plan: Plan, options: KubernetesOptions) -> Json:
+    """Whatever the image would start is overridden. Nothing of `env` or `secrets` is in it."""
+    user, limits = user_of(plan.id), plan.config.limits
+    relay = _container(RELAY, programs.OUTLAST_GUEST, plan, options)
+    sandbox = _container(SANDBOX, programs.GUEST, plan, options)
+    sandbox["resources"] = _resources(plan, options)
+    sandbox["volumeMounts"] = [{"name": "shm", "mountPath": "/dev/shm"}]
+    pod = _pod(plan, options, [relay, sandbox], is_closed=not plan.config.network.direct)
+    pod["spec"]["volumes"] = [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": str(limits.memory // 4)}}]
+    seconds = plan.expires - time.time() + _SPARE_SECONDS if plan.expires else options.lifetime
+    pod["spec"]["activeDeadlineSeconds"] = max(1, math.ceil(seconds))
+    if plan.is_named:
+        pod["metadata"]["labels"][EXPIRES_LABEL] = str(math.ceil(plan.expires or 0))
+    if options.writable_root:
+        sandbox["securityContext"] |= {"runAsNonRoot": False, "runAsUser": 0, "runAsGroup": 0}
+        sandbox["securityContext"]["capabilities"]["add"] = _BOOT_CAPABILITIES
+    else:
+        _provide_folders(pod, own_folders(plan))
+        _provide_account(pod, user)
+    return pod
+
+
+def describe_probe(plan: Plan, options: KubernetesOptions, is_closed: bool) -> Json:
+    """A pod that tries to connect to the cluster's own API server, and exits."""
+    pod = _pod(plan, options, [_container(SANDBOX, programs.REACH_API_SERVER, plan, options)], is_closed)
+    pod["spec"]["activeDeadlineSeconds"] = math.ceil(options.start_deadline)
+    return pod
+
+
+def own_folders(plan: Plan) -> list[str]:
+    """The folders that a user who is never root could not make. The guest makes those within them."""
+    wanted = {plan.config.workdir, HOME, *plan.mounts} - {"/"}
+    return sorted(path for path in wanted if not any(is_within(path, other) for other in wanted - {path}))
+
+
+def _pod(plan: Plan, options: KubernetesOptions, containers: list[Json], is_closed: bool) -> Json:
+    spec = {
+        "containers": containers,
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 0,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "hostname": "sandbox",
+        "nodeSelector": options.node_selector,
+        "imagePullSecrets": [{"name": name} for name in options.pull_secrets],
+        "tolerations": [
+            {**each.model_dump(exclude_none=True), "operator": "Exists" if each.value is None else "Equal"}
+            for each in options.tolerations
+        ],
+    }
+    if options.runtime_class:
+        spec["runtimeClassName"] = options.runtime_class
+    if is_closed:  # A lookup then fails at once, rather than wait for a server that the policy hides.
+        spec |= {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}
+    labels = {ID_LABEL: plan.id, OWNER_LABEL: plan.owner.label, **(CLOSED if is_closed else {})}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name_of(plan.id), "labels": labels}, "spec": spec}
+
+
+def _container(name: str, command: list[str], plan: Plan, options: KubernetesOptions) -> Json:
+    return {
+        "name": name,
+        "image": plan.config.image or DEFAULT_IMAGE,
+        "imagePullPolicy": options.pull_policy,
+        "command": command,
+        "workingDir": "/",
+        "resources": _SMALL,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": user_of(plan.id),
+            "runAsGroup": user_of(plan.id),
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+
+
+def _resources(plan: Plan, options: KubernetesOptions) -> Json:
+    def amounts(share: float, storage: int) -> dict[str, str]:
+        return {
+            "cpu": f"{math.ceil(limits.cpus * 1000 * share)}m",
+            "memory": str(math.ceil(limits.memory * share)),
+            "ephemeral-storage": str(math.ceil(storage * share)),
+            **({options.gpu_resource: str(options.gpus)} if options.gpus else {}),
+        }
+
+    limits = plan.config.limits
+    # Passing this one evicts the pod, so it leaves room for the guest's watch to come first, and for the mounts.
+    last_resort = 2 * limits.disk + options.mount_space
+    return {"requests": amounts(options.request_share, limits.disk), "limits": amounts(1, last_resort)}
+
+
+def _provide_folders(pod: Json, paths: list[str]) -> None:
+    """A volume itself belongs to root, which git and chmod would object to, so each path is a folder within one.
+
+    The kubelet starts the second container only when the first one's hook has made those folders.
+    """
+    relay, sandbox = pod["spec"]["containers"]
+    pod["spec"]["volumes"].append({"name": "folders", "emptyDir": {}})
+    relay["volumeMounts"] = [{"name": "folders", "mountPath": _VOLUME}]
+    relay["lifecycle"] = {"postStart": {"exec": {"command": programs.make_folders(_VOLUME, paths)}}}
+    sandbox["volumeMounts"] += [
+        {"name": "folders", "mountPath": path, "subPath": str(number)} for number, path in enumerate(paths)
+    ]
+
+
+def _provide_account(pod: Json, user: int) -> None:
+    """The guest cannot add its user to the image's files, so these take their place."""
+    files = {
+        "passwd": f"root:x:0:0::/root:/bin/sh\nsandbox:x:{user}:{user}::{HOME}:/bin/sh\n",
+        "group": f"root:x:0:\nsandbox:x:{user}:\n",
+    }
+    pod["metadata"]["annotations"] = {f"sandyard.{name}": text for name, text in files.items()}
+    items = [{"path": name, "fieldRef": {"fieldPath": f"metadata.annotations['sandyard.{name}']"}} for name in files]
+    pod["spec"]["volumes"].append({"name": "account", "downwardAPI": {"items": items}})
+    pod["spec"]["containers"][1]["volumeMounts"] += [
+        {"name": "account", "mountPath": f"/etc/{name}", "subPath": name, "readOnly": True} for name in files
+    ]

@@ -1,0 +1,166 @@
+"""Creates, lists and removes pods."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import importlib
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.errors import FinalError, ProviderUnavailableError
+from sandyard.sandboxes.providers import relay
+from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
+from sandyard.sandboxes.providers.kubernetes import lifecycle, pod, policy, programs, status
+from sandyard.sandboxes.providers.kubernetes.options import KubernetesOptions
+
+if TYPE_CHECKING:
+    from sandyard.sandboxes.providers.kubernetes.cluster import Cluster
+
+# On cgroup v2 the kubelet has the whole container killed when its memory runs out, so the guest steps in just before.
+_MEMORY_FOR_COMMANDS = 0.9
+_YOUNG = timedelta(minutes=15)
+
+_verifications: dict[tuple[object, ...], asyncio.Task[bool]] = {}
+
+
+class KubernetesProvider(Provider):
+    name = "kubernetes"
+    limits_advice = (
+        "Sandboxes may reach the cluster's network, since its NetworkPolicy was not seen to be enforced. Use a network "
+        'plugin that enforces policies, or vouch for yours with network_policy = "enforced" in [providers.kubernetes].'
+    )
+    Options = KubernetesOptions  # type: ignore[assignment]
+    options: KubernetesOptions
+
+    async def enforcement(self) -> Enforcement:
+        cluster = await self._cluster()
+        is_closed = not self.config.network.direct and await self._is_policy_enforced(cluster)
+        network: Enforcement = {"network": "hard" if is_closed else "none"}
+        return {"memory": "hard", "cpus": "hard", "pids": "watched", "disk": "watched", **network}
+
+    async def probe(self) -> Enforcement:
+        await self.list()
+        return await self.enforcement()
+
+    async def create(self, plan: Plan) -> Instance:
+        cluster, limits, user = await self._cluster(), plan.config.limits, pod.user_of(plan.id)
+        if not plan.config.network.direct:
+            await policy.apply(cluster)
+        async with lifecycle.created(cluster, pod.describe(plan, self.options)) as name:
+            await lifecycle.wait_for(cluster, name, self.options, status.has_started)
+            instance = await _PodInstance.open(cluster, name, programs.HAND_OVER)
+        instance.guest_settings = {
+            "user": f"{user}:{user}",
+            "listen": f"\0{programs.DOORWAY}",
+            "enforce": ["memory", "pids", "disk"],
+            "limits": {**limits.model_dump(), "memory": int(limits.memory * _MEMORY_FOR_COMMANDS)},
+            "volumes": [] if self.options.writable_root else pod.own_folders(plan),
+        }
+        if not await instance.wait_until_ready():
+            raise FinalError(f"Pod {name} did not start: {instance.last_words()}")
+        return instance
+
+    async def attach(self, id: str, address: Mapping[str, Any]) -> Instance:
+        command = programs.python(relay.PROGRAM, programs.DOORWAY)
+        return await _PodInstance.open(await self._cluster(), pod.name_of(id), command)
+
+    async def is_running(self, id: str, address: Mapping[str, Any]) -> bool:
+        found = await (await self._cluster()).get("pods", pod.name_of(id))
+        return bool(found and not status.ending(found))
+
+    async def location(self) -> str:
+        return (await self._cluster()).location
+
+    async def list(self) -> builtins.list[Listing]:
+        return [status.listing(each) for each in await self._pods()]
+
+    async def destroy(self, id: str) -> None:
+        await (await self._cluster()).delete("pods", pod.name_of(id))
+
+    async def sweep(self) -> builtins.list[str]:
+        """A cluster keeps pods that have ended, and their owners may be on machines that are gone. Those go too."""
+        garbage = [status.listing(each).id for each in await self._pods() if _is_garbage(each)]
+        for id in garbage:
+            await self.destroy(id)
+        return garbage
+
+    async def _pods(self) -> builtins.list[pod.Json]:
+        return await (await self._cluster()).find("pods", labelSelector=pod.ID_LABEL)
+
+    async def _is_policy_enforced(self, cluster: Cluster) -> bool:
+        """A process verifies once for each set of nodes, however many sandboxes start together."""
+        if self.options.network_policy != "verify":
+            return self.options.network_policy == "enforced"
+        key = (portal.loop(), cluster.location, self.config.image, self.options.model_dump_json())
+        known = _verifications.get(key)
+        if not known or (known.done() and (known.cancelled() or known.exception())):
+            known = _verifications[key] = portal.in_background(policy.is_enforced(cluster, self.config, self.options))
+        return await asyncio.shield(known)
+
+    async def _cluster(self) -> Cluster:
+        def connect() -> Cluster:
+            try:
+                importlib.import_module(f"{__package__}.stream")  # here, since that would hold up the loop
+                from sandyard.sandboxes.providers.kubernetes.cluster import Cluster
+            except ImportError as error:
+                raise ProviderUnavailableError(
+                    f"The kubernetes provider needs its SDK ({error}). Run: pip install 'sandyard[kubernetes]'"
+                ) from None
+            return Cluster(self.options)
+
+        return await portal.in_thread(connect)
+
+
+def _is_garbage(found: pod.Json) -> bool:
+    """The owner of a young pod that has ended may be about to ask why."""
+    listing = status.listing(found)
+    is_old = datetime.now(UTC) - datetime.fromisoformat(found["metadata"]["creationTimestamp"]) > _YOUNG
+    return listing.is_garbage() or (is_old and not listing.is_running)
+
+
+class _PodInstance(Instance):
+    binds_mounts = False
+    _was_cut = False
+
+    def __init__(self, cluster: Cluster, name: str) -> None:
+        from sandyard.sandboxes.providers.kubernetes.stream import Stream
+
+        self._cluster, self._name = cluster, name
+        self._stream = Stream(cluster, self.note_stderr)
+
+    @classmethod
+    async def open(cls, cluster: Cluster, name: str, command: list[str]) -> _PodInstance:
+        instance = cls(cluster, name)
+        try:
+            await instance._stream.open(name, command)
+        except BaseException:
+            await instance.disconnect()
+            raise
+        return instance
+
+    async def send(self, data: bytes) -> None:
+        try:
+            await self._stream.send(data)
+        except OSError:
+            self._was_cut = True
+            raise
+
+    async def receive(self) -> bytes:
+        data = await self._stream.receive()
+        self._was_cut |= not data
+        return data
+
+    async def disconnect(self) -> None:
+        was_cut, self._was_cut = self._was_cut, False
+        try:
+            if was_cut and not self.last_words():
+                self.note_stderr((await lifecycle.why_lost(self._cluster, self._name)).encode())
+        finally:
+            await self._stream.close()
+
+    async def destroy(self) -> None:
+        await self.disconnect()
+        await self._cluster.delete("pods", self._name)

@@ -1,0 +1,73 @@
+"""Reads a pod as the cluster reports it: whether it runs, why it cannot start, and why it ended."""
+
+from sandyard.sandboxes.owner import Owner
+from sandyard.sandboxes.providers.base import Listing
+from sandyard.sandboxes.providers.kubernetes.pod import EXPIRES_LABEL, ID_LABEL, OWNER_LABEL, SANDBOX, Json
+
+_IMAGE_FAULTS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "ImageInspectError"}
+_CONTAINER_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError", "PostStartHookError"}
+
+
+def listing(pod: Json) -> Listing:
+    labels = pod["metadata"]["labels"]
+    expires = labels.get(EXPIRES_LABEL, "")
+    owner = Owner.parse(labels.get(OWNER_LABEL, ""))
+    return Listing(labels[ID_LABEL], owner, int(expires) if expires.isdecimal() else None, not ending(pod))
+
+
+def has_started(pod: Json) -> bool:
+    return len(_states(pod, "running")) == len(pod["spec"]["containers"])
+
+
+def exit_code(pod: Json) -> int | None:
+    code: int | None = _states(pod, "terminated").get(SANDBOX, {}).get("exitCode")
+    return code
+
+
+def unschedulable(pod: Json) -> str | None:
+    condition = _conditions(pod).get("PodScheduled", {})
+    return words(condition) if condition.get("status") == "False" else None
+
+
+def obstacle(pod: Json) -> str | None:
+    """Why a container cannot be started, if the node has tried."""
+    for state in _states(pod, "waiting").values():
+        if state.get("reason") in _IMAGE_FAULTS:
+            return f"{words(state)}. Check `image`, and `pull_secrets` and `pull_policy` in [providers.kubernetes]"
+        if state.get("reason") in _CONTAINER_FAULTS:
+            return words(state)
+    return None
+
+
+def ending(pod: Json) -> str | None:
+    """Why the pod has ended or is ending, if it is."""
+    status, ended = pod.get("status", {}), _states(pod, "terminated")
+    disruption = _conditions(pod).get("DisruptionTarget", {})
+    if status.get("reason") == "DeadlineExceeded":
+        return "its pod reached its deadline (DeadlineExceeded). Set `ttl`, or `lifetime` in [providers.kubernetes]"
+    if status.get("phase") == "Failed" and status.get("reason"):
+        return f"the cluster ended its pod ({words(status)})"
+    if disruption.get("status") == "True":
+        return f"its pod was evicted ({words(disruption)})"
+    if any(state.get("reason") == "OOMKilled" for state in ended.values()):
+        return "it ran out of memory, and the cluster killed it (OOMKilled). Raise `limits.memory`"
+    if pod["metadata"].get("deletionTimestamp"):
+        return "its pod was removed from outside"
+    if state := ended.get(SANDBOX) or next(iter(ended.values()), None):
+        return f"its container exited with code {state.get('exitCode')} ({words(state)})"
+    return "its pod ended" if status.get("phase") in ("Succeeded", "Failed") else None
+
+
+def words(report: Json) -> str:
+    """A reason and its message, with nothing that a terminal would act on: a sandbox can write its own last message."""
+    text = ": ".join(filter(None, (report.get("reason"), report.get("message"))))
+    return "".join(letter if letter.isprintable() else "?" for letter in " ".join(text.split())[:1000]).rstrip(".")
+
+
+def _states(pod: Json, kind: str) -> dict[str, Json]:
+    containers = pod.get("status", {}).get("containerStatuses", [])
+    return {each["name"]: each["state"][kind] for each in containers if kind in each.get("state", {})}
+
+
+def _conditions(pod: Json) -> dict[str, Json]:
+    return {condition["type"]: condition for condition in pod.get("status", {}).get("conditions", [])}

@@ -1,0 +1,93 @@
+"""The streams of a program that is started in a pod, over a WebSocket that the background loop serves.
+
+The client's own `WSClient` blocks, has no deadline for connecting, and keeps a copy of all that it receives.
+"""
+
+import asyncio
+import json
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+from kubernetes.client.rest import should_bypass_proxies
+
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.errors import FinalError, ProviderError
+from sandyard.sandboxes.providers.kubernetes.cluster import Cluster
+from sandyard.sandboxes.providers.kubernetes.pod import RELAY
+
+_STDIN, _STDOUT, _STDERR, _OUTCOME = b"\0", b"\1", b"\2", b"\3"
+_PROTOCOL = "v4.channel.k8s.io"
+_PING_SECONDS = 20  # Load balancers commonly cut a connection after 60 idle seconds.
+
+
+class Stream:
+    _socket: "aiohttp.ClientWebSocketResponse[Any]"
+
+    def __init__(self, cluster: Cluster, on_stderr: Callable[[bytes], None]) -> None:
+        self._cluster, self._on_stderr = cluster, on_stderr
+        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout())
+        self._pings: asyncio.Task[None] | None = None
+
+    async def open(self, pod: str, command: list[str]) -> None:
+        """Call `close` afterwards, even if this fails."""
+        query = [("container", RELAY), *((name, "true") for name in ("stdin", "stdout", "stderr"))]
+        query += [("command", word) for word in command]
+        url, headers = await portal.in_thread(lambda: self._cluster.address("pods", f"/{pod}/exec", query))
+        route = await portal.in_thread(lambda: _route(self._cluster.configuration))
+        try:
+            async with asyncio.timeout(self._cluster.deadline):
+                self._socket = await self._session.ws_connect(url, headers=headers, protocols=[_PROTOCOL], **route)
+        except aiohttp.WSServerHandshakeError as error:  # Its `repr` holds the token, so it is not kept as the cause.
+            if error.status in (401, 403):
+                raise FinalError(
+                    f"The cluster answered {error.status} to an exec in pod {pod}. "
+                    "deploy/kubernetes.yaml has the role that Sandyard needs"
+                ) from None
+            raise ProviderError(f"The cluster answered {error.status} to an exec in pod {pod}") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise ProviderError(f"Cannot open a stream to pod {pod}: {str(error) or 'no answer in time'}") from None
+        self._pings = portal.in_background(self._keep_from_idling())
+
+    async def send(self, data: bytes) -> None:
+        await self._socket.send_bytes(_STDIN + data)
+
+    async def receive(self) -> bytes:
+        while (message := await self._socket.receive()).type is aiohttp.WSMsgType.BINARY:
+            kind, data = message.data[:1], bytes(message.data[1:])
+            if kind == _STDOUT and data:
+                return data
+            if kind == _STDERR:
+                self._on_stderr(data)
+            elif kind == _OUTCOME and data:
+                with suppress(ValueError):
+                    if (outcome := json.loads(data)).get("reason") == "InternalError":
+                        self._on_stderr(outcome.get("message", "").encode())
+        return b""
+
+    async def close(self) -> None:
+        """Drop the connection, with no closing handshake to wait for."""
+        if self._pings:
+            self._pings.cancel()
+        await self._session.close()
+
+    async def _keep_from_idling(self) -> None:
+        """No answer is required, which would end the sandbox of an owner that sits at a breakpoint."""
+        with suppress(OSError):
+            while True:
+                await asyncio.sleep(_PING_SECONDS)
+                await self._socket.ping()
+
+
+def _route(settings: Any) -> dict[str, Any]:
+    """The TLS and proxy settings that the client uses for its other calls."""
+    context = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which the authorities of many older clusters do not meet
+    if settings.cert_file:
+        context.load_cert_chain(settings.cert_file, settings.key_file)
+    if not settings.verify_ssl:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    proxy = None if should_bypass_proxies(settings.host, settings.no_proxy or "") else settings.proxy
+    return {"ssl": context, "server_hostname": settings.tls_server_name, "proxy": proxy}

@@ -1,0 +1,14 @@
+"""A program that copies bytes between its standard streams and the abstract socket that its argument names."""
+
+# The guest never stops reading, nor does the host, so one blocking loop serves both directions.
+PROGRAM = """\
+import _socket, os, select, sys
+guest = _socket.socket(_socket.AF_UNIX)
+guest.connect("\\0" + sys.argv[1])
+other_end = {0: guest.fileno(), guest.fileno(): 1}
+while True:
+    for source in select.select(other_end, [], [])[0]:
+        data = memoryview(os.read(source, 1 << 18) or sys.exit())
+        while data:
+            data = data[os.write(other_end[source], data):]
+"""
