@@ -8,7 +8,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .layout import Layout
 
-BUNDLE = "/.sandyard-ca.pem"  # The root is the one folder that can be written in every sandbox.
+BUNDLE = "/.sandyard-ca.pem"  # The root can be written in every sandbox but a restricted pod.
+_BUNDLE_IN_A_POD = "/dev/shm/.sandyard-ca.pem"
 
 _VARIABLES = """AWS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS PIP_CERT REQUESTS_CA_BUNDLE
 SSL_CERT_FILE""".split()  # noqa: SIM905
@@ -24,10 +25,11 @@ def install(layout: Layout, authority: str, spare_roots: str) -> None:
     """`spare_roots` serve an image with none, where the variables would take away those that pip brings along."""
     system = next(filter(None, map(_content, _SYSTEM_BUNDLES)), spare_roots.encode())
     named = {layout.environment.get(variable, "") for variable in _VARIABLES}.difference(_SYSTEM_BUNDLES)
-    with open(BUNDLE, "wb") as file:
+    bundle = _BUNDLE_IN_A_POD if layout.volumes else BUNDLE
+    with open(bundle, "wb") as file:
         file.write(b"\n".join([authority.encode(), system, *map(_content, sorted(named))]))
-    layout.environment.update(dict.fromkeys(_VARIABLES, BUNDLE))
-    layout.not_ours.add(BUNDLE)  # A fork has an authority of its own, so no snapshot may bring this one back.
+    layout.environment.update(dict.fromkeys(_VARIABLES, bundle))
+    layout.not_ours.add(bundle)  # A fork has an authority of its own, so no snapshot may bring this one back.
 
 
 def _content(path: str) -> bytes:
