@@ -46,7 +46,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     parser.addoption("--live", action="store_true", help="use the vendors' real services, which cost money")
     parser.addoption("--kube-context", default=NODE_CONTEXT, help="the cluster to test (default: the throw-away node)")
-    parser.addoption("--kube-namespace", help="where the tests' pods go")
+    parser.addoption("--kube-namespace", help="where the tests' pods go (default: sandyard)")
     parser.addoption("--kube-image", help="an image with Python that the cluster can run")
 
 
@@ -196,14 +196,15 @@ def scripted(monkeypatch: pytest.MonkeyPatch) -> Iterator[model.ScriptedServer]:
 def kubernetes_fields(pytestconfig: pytest.Config) -> dict[str, Any]:
     """The config fields that select the test cluster. They name its context, so the current one is never assumed."""
     context, namespace, image = (pytestconfig.getoption(f"kube_{name}") for name in ("context", "namespace", "image"))
-    # At their limits, only two of the tests' pods would fit on two cores.
-    options = {"context": context, "cpu_request": 0.01}
-    fields = {"provider": "kubernetes", "providers": {"kubernetes": options}}
-    if namespace:
-        options["namespace"] = namespace
-    if image or context == NODE_CONTEXT:
-        fields["image"] = image or NODE_IMAGE
-    return fields
+    options = {
+        "context": context,
+        "namespace": namespace or "sandyard",  # that of deploy/kubernetes.yaml
+        "request_share": 0.02,  # so that dozens of pods fit on two cores
+        "network_policy": "enforced",  # The node enforces none, and the cases for `network.allow` would be refused.
+    }
+    if context == NODE_CONTEXT:
+        image, options["pull_policy"] = image or NODE_IMAGE, "Never"
+    return {"provider": "kubernetes", "providers": {"kubernetes": options}, **({"image": image} if image else {})}
 
 
 @pytest.fixture(scope="session")

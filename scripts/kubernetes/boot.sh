@@ -82,11 +82,13 @@ ctr --namespace k8s.io images tag docker.io/library/sandyard-python:latest local
 
 wait_for kubectl get --raw /readyz
 start kube-controller-manager --kubeconfig kubeconfig --leader-elect=false --secure-port 0 \
-    --service-account-private-key-file accounts.key --root-ca-file certs/apiserver.crt
+    --service-account-private-key-file accounts.key --root-ca-file certs/apiserver.crt \
+    --flex-volume-plugin-dir /var/lib/kubelet/volume-plugins
 start kube-scheduler --kubeconfig kubeconfig --leader-elect=false --secure-port 0
 start kubelet --config "$settings/kubelet.yaml" --kubeconfig kubeconfig --node-ip "$node_address"
 
-wait_for kubectl get serviceaccount default
+kubectl apply --filename "$settings/../../deploy/kubernetes.yaml"
+wait_for kubectl get serviceaccount default --namespace sandyard
 wait_for kubectl wait --for condition=Ready node/sandyard-node
 touch ready
 wait

@@ -33,7 +33,9 @@ for path in /var/lib /var/log; do
     mkdir -p "private$path"
     mount --bind "private$path" "$path"
 done
-mount --bind -o ro /etc /etc
+for path in /etc /opt /usr; do
+    mount --rbind -o ro "$path" "$path"
+done
 
 # Of the kernel's settings, only the network's belong to the namespace.
 mount --bind /proc/sys/net /proc/sys/net
