@@ -4,6 +4,8 @@ The public interface is what `__all__` lists here, in `sandyard.backends`, in `s
 `sandyard.sandboxes.providers`. Every other name may change.
 """
 
+from sandyard.sandboxes.batch.api import arun_batch, run_batch
+from sandyard.sandboxes.batch.results import Outcome
 from sandyard.sandboxes.config import Config, Limits, Mount
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.manager import SandboxManager
@@ -20,6 +22,7 @@ __all__ = [
     "ConfigError",
     "Limits",
     "Mount",
+    "Outcome",
     "Process",
     "ProviderError",
     "Result",
@@ -30,4 +33,6 @@ __all__ = [
     "SandyardWarning",
     "Snapshot",
     "__version__",
+    "arun_batch",
+    "run_batch",
 ]

@@ -1,7 +1,8 @@
 """`sandyard batch`: many tasks, each in a fresh sandbox."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+import os
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from pathlib import Path
 from typing import Annotated
@@ -11,16 +12,25 @@ import typer
 from sandyard import ConfigError
 from sandyard.cli import options
 from sandyard.cli.messages import reporting_failures
-from sandyard.sandboxes.batch.results import Outcome, ResultsFile
-from sandyard.sandboxes.batch.runner import run_tasks, try_out
-from sandyard.sandboxes.batch.tasks import count_tasks, read_tasks
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.batch.artifacts import prepare_root
+from sandyard.sandboxes.batch.execution import try_out
+from sandyard.sandboxes.batch.feed import on_demand
+from sandyard.sandboxes.batch.results import Outcome
+from sandyard.sandboxes.batch.results_file import ResultsFile
+from sandyard.sandboxes.batch.runner import run_tasks
+from sandyard.sandboxes.batch.tasks import Task, count_tasks, read_stdin, read_tasks
 
 
 def batch(
-    tasks_file: Annotated[Path, typer.Argument(metavar="TASKS.jsonl", help="One JSON task on each line.")],
+    tasks_file: Annotated[str, typer.Argument(metavar="TASKS.jsonl", help="One JSON task on each line; - for stdin.")],
     out: Annotated[Path, typer.Option("--out", metavar="RESULTS.jsonl", help="Where to write the results.")],
     jobs: Annotated[int, typer.Option("-j", "--jobs", metavar="N", min=1, help="Sandboxes to run at once.")] = 4,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Run only the tasks that have no result yet.")] = False,
+    artifacts: Annotated[
+        Path | None, typer.Option("--artifacts", metavar="DIR", help='Where to put the files that tasks "collect".')
+    ] = None,
     provider: options.ProviderOption = None,
     image: options.ImageOption = None,
     data: options.DataOption = None,
@@ -32,7 +42,8 @@ def batch(
 ) -> None:
     """Run many tasks, each in a fresh sandbox.
 
-    A task is {"id": "t1", "command": "python main.py"}, and may have "files", "stdin" and "timeout".
+    A task is {"id": "t1", "command": "python main.py"}, and may have "files", "stdin", "timeout", "limits" and
+    "collect".
     Exits 0 when every task was run, whatever the tasks' own exit codes.
     """
     from sandyard.cli.batch_display import BatchDisplay
@@ -48,22 +59,36 @@ def batch(
             memory=memory,
             allow=allow,
         )
-        total = count_tasks(tasks_file)
-        _protect_existing(out, tasks_file, overwrite)
-        # Before the results are opened, so that a provider that cannot work costs nobody their earlier results.
-        config = try_out(config)
-        with ResultsFile(out) as results, BatchDisplay(total, out) as display:
-            asyncio.run(_deliver(run_tasks(read_tasks(tasks_file), config, jobs), results.append, display.add))
+        if resume and overwrite:
+            raise ConfigError("--resume keeps earlier results and --overwrite drops them. Give only one.")
+        path, can_collect = None if tasks_file == "-" else Path(tasks_file), artifacts is not None
+        total = count_tasks(path, can_collect) if path else None
+        if out.is_file() and os.path.samestat(out.stat(), os.stat(path or 0)):
+            raise ConfigError(f"{out} is the tasks file. Give --out another name.")
+        root = prepare_root(artifacts, config) if artifacts else None
+        with ResultsFile(out) as results:
+            if results.has_content and not (resume or overwrite):
+                raise ConfigError(
+                    f"{out} already exists. Add --resume to go on with it or --overwrite to replace it, "
+                    "or give --out another name."
+                )
+            earlier = results.keep_earlier() if resume else {}
+            # First, so that a provider that cannot work costs nobody their earlier results.
+            config = portal.run(try_out(config))
+            results.begin()
+            with BatchDisplay(total, out) as display:
+                tasks = read_tasks(path, can_collect) if path else read_stdin(can_collect)
+                outcomes = run_tasks(on_demand(_unfinished(tasks, earlier, display.skip)), config, jobs, root)
+                asyncio.run(_deliver(outcomes, results.append, display.add))
     raise typer.Exit(0 if display.every_task_ran else 1)
 
 
-def _protect_existing(out: Path, tasks_file: Path, overwrite: bool) -> None:
-    if not out.is_file():
-        return
-    if out.samefile(tasks_file):
-        raise ConfigError(f"{out} is the tasks file. Give --out another name.")
-    if out.stat().st_size and not overwrite:
-        raise ConfigError(f"{out} already exists. Give --out another name, or add --overwrite to replace it.")
+def _unfinished(tasks: Iterable[Task], earlier: Mapping[str, bool], skip: Callable[[bool], None]) -> Iterator[Task]:
+    for task in tasks:
+        if (is_error := earlier.get(str(task.id))) is None:
+            yield task
+        else:
+            skip(is_error)
 
 
 async def _deliver(outcomes: AsyncGenerator[Outcome, None], *receivers: Callable[[Outcome], None]) -> None:

@@ -3,11 +3,14 @@
 import sys
 import time
 from collections import Counter
+from datetime import timedelta
 from pathlib import Path
 from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
 
 from sandyard.cli.messages import say
 from sandyard.sandboxes.batch.results import Outcome
@@ -15,51 +18,79 @@ from sandyard.sandboxes.batch.results import Outcome
 _PASSED = "passed"
 _FAILED = "failed"
 _NOT_RUN = "could not be run"
+_SECONDS_BETWEEN_LINES = 30
 
 
 class BatchDisplay:
-    """Counts outcomes on stderr: a bar where that is a terminal, and a summary however the batch ends."""
+    """Counts outcomes on stderr: live where that is a terminal, else in a line now and then, and in a summary."""
 
-    def __init__(self, total: int, results_file: Path) -> None:
+    def __init__(self, total: int | None, results_file: Path) -> None:
         self._total = total
         self._results_file = results_file
         self._counts = Counter({_PASSED: 0, _FAILED: 0})
-        self._started = time.monotonic()
-        self._progress = Progress(
-            BarColumn(bar_width=24),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.description}"),
-            console=Console(stderr=True),
-            transient=True,
-            disable=not sys.stderr.isatty(),
-        )
-        self._bar = self._progress.add_task("", total=total)
+        self._skipped = self._skipped_errors = 0
+        self._started = self._last_line = time.monotonic()
+        self._live = Live(console=Console(stderr=True), transient=True, get_renderable=self._render)
 
     def __enter__(self) -> Self:
-        self._progress.start()
+        if sys.stderr.isatty():
+            self._live.start(refresh=True)
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        self._progress.stop()
+        self._live.stop()
         seconds = time.monotonic() - self._started
+        done = f"{self._done()}" if self._total is None else f"{self._done()} of {self._total}"
         say(
-            f"{self._counts.total()} of {self._total} tasks in {seconds:.1f} s: {self._tally()}. "
+            f"{done} tasks in {seconds:.1f} s, {self._rate():.2f}/s: {self._tally()}. "
             f"Results are in {self._results_file}"
         )
 
     @property
     def every_task_ran(self) -> bool:
-        return not self._counts[_NOT_RUN]
+        return not (self._counts[_NOT_RUN] or self._skipped_errors)
+
+    def skip(self, is_error: bool) -> None:
+        """Count a task that an earlier run has dealt with."""
+        self._skipped += 1
+        self._skipped_errors += is_error
 
     def add(self, outcome: Outcome) -> None:
         if outcome.error is not None:
             say(f"task {outcome.id!r} {_NOT_RUN}: {outcome.error}")
-        self._counts[_label(outcome)] += 1
-        self._progress.update(self._bar, advance=1, description=self._tally())
+        for name, reason in outcome.uncollected.items():
+            say(f"task {outcome.id!r}: {name!r} was not collected: {reason}")
+        # Replaced, not changed, since another thread draws it.
+        counts = self._counts.copy()
+        counts[_label(outcome)] += 1
+        self._counts = counts
+        if not self._live.is_started and time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say(self._status())
+
+    def _render(self) -> Group:
+        return Group(ProgressBar(self._total, self._done(), width=40), Text(), Text(self._status()))
+
+    def _status(self) -> str:
+        done, rate = self._done(), self._rate()
+        if self._total is None:
+            return f"{done} tasks, {rate:.2f}/s: {self._tally()}"
+        left = timedelta(seconds=round(max(self._total - done, 0) / rate)) if rate else "?"
+        return f"{done}/{self._total} tasks, {rate:.2f}/s, {left} left: {self._tally()}"
+
+    def _done(self) -> int:
+        return self._counts.total() + self._skipped
+
+    def _rate(self) -> float:
+        finished = self._counts.total()
+        return finished and finished / (time.monotonic() - self._started)
 
     def _tally(self) -> str:
-        return ", ".join(f"{count} {label}" for label, count in self._counts.items())
+        parts = [f"{count} {label}" for label, count in self._counts.items()]
+        if self._skipped:
+            errors = f" ({self._skipped_errors} with an error)" if self._skipped_errors else ""
+            parts.append(f"{self._skipped} done earlier{errors}")
+        return ", ".join(parts)
 
 
 def _label(outcome: Outcome) -> str:

@@ -1,15 +1,16 @@
 """`sandyard batch`, as a shell would call it."""
 
 import json
+import re
 import signal
 import uuid
 from pathlib import Path
 
 import pytest
 
-from sandyard import Config, ProviderError
-from sandyard.sandboxes.batch.runner import MAX_FAILED_STARTS, run_tasks
-from sandyard.sandboxes.batch.tasks import Task
+from sandyard import ConfigError, Outcome
+from sandyard.sandboxes.batch.results import outcome_line
+from sandyard.sandboxes.batch.results_file import ResultsFile
 
 BATCH = ("batch", "tasks.jsonl", "--out", "results.jsonl")
 RESULTS = Path("results.jsonl")
@@ -82,7 +83,7 @@ def test_a_task_that_cannot_be_run_is_reported_safely_and_the_rest_go_on(sandyar
     write_tasks({"id": hostile, "command": "true", "files": {f"/proc/{hostile}": ""}}, {"id": 2, "command": "true"})
     shown, _ = sandyard.on_terminal(*BATCH, "-j", "1")
     assert sandyard.started[0].returncode == 1
-    assert b"2/2" in shown
+    assert re.search(rb"2/2 tasks, [\d.]+/s, 0:00:00 left: 1 passed, 0 failed, 1 could", shown)
     assert b"[/bold]" in shown
     assert b"\x1b]" not in shown
     results = read_results()
@@ -127,10 +128,87 @@ def test_a_provider_that_cannot_work_stops_the_batch_and_spares_earlier_results(
     assert b"absent.sock" in run.stderr
 
 
-async def test_a_provider_that_keeps_failing_stops_the_batch(monkeypatch, tmp_path):
-    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
-    config = Config.load().merge(provider="docker", image="sandyard-python")
-    tasks = (Task(number, "true") for number in range(100))
-    with pytest.raises(ProviderError, match=r"(?s)in a row.*absent\.sock"):
-        [outcome async for outcome in run_tasks(tasks, config, jobs=1)]
-    assert next(tasks).id == MAX_FAILED_STARTS
+@local
+def test_a_silent_producer_holds_back_neither_a_result_nor_ctrl_c(sandyard, wait_until):
+    process = sandyard.start("batch", "-", "--out", "results.jsonl")
+    process.stdin.write(b'{"id": 1, "command": "true"}\n{"id": 2, ')
+    process.stdin.flush()
+    wait_until(lambda: RESULTS.exists() and RESULTS.read_text())
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130
+    assert list(read_results()) == [1]
+
+
+@local
+def test_a_bad_line_on_stdin_lets_the_running_tasks_finish(sandyard):
+    run = sandyard("batch", "-", "--out", "results.jsonl", input=b'{"id": 1, "command": "true"}\n' * 2)
+    assert run.returncode == 2
+    assert b"stdin, line 2: the id 1 is already used on line 1" in run.stderr
+    assert read_results()[1]["exit_code"] == 0
+
+
+@local
+def test_a_batch_has_its_file_to_itself_and_resumes_after_kill_9(sandyard, wait_until):
+    write_tasks(
+        {"id": 1, "command": "echo 1 >> /data/ran"},
+        {"id": 2, "command": "test -e /data/go || sleep 100"},
+        {"id": 3, "command": "echo 3 >> /data/ran"},
+    )
+    first = sandyard.start(*BATCH, "-j", "1", "--data", "data")
+    wait_until(lambda: RESULTS.exists() and RESULTS.read_text())
+    written = RESULTS.read_text()
+    assert b"Another batch is writing" in sandyard(*BATCH, "--overwrite").stderr
+    first.kill()
+    first.wait()
+    with RESULTS.open("a") as file:
+        file.write('{"version": 1, "id": 2, "exit_c')
+    Path("data/go").touch()
+    run = sandyard(*BATCH, "--resume", "--data", "data")
+    assert run.returncode == 0
+    assert b"2 passed, 0 failed, 1 done earlier" in run.stderr
+    assert RESULTS.read_text().startswith(written)
+    assert sorted(read_results()) == [1, 2, 3]
+    assert Path("data/ran").read_text() == "1\n3\n"
+
+
+@local
+def test_resume_repeats_an_error_only_if_its_command_never_started(sandyard):
+    write_tasks({"id": "lost", "command": "true"}, {"id": "unstarted", "command": "true"})
+    errors = [Outcome("unstarted", error="down", started=False), Outcome("lost", error="gone")]
+    RESULTS.write_text("\n".join(map(outcome_line, errors)))
+    assert sandyard(*BATCH, "--resume").returncode == 1
+    lines = [json.loads(line) for line in RESULTS.read_text().splitlines()]
+    assert [(line["id"], line["exit_code"]) for line in lines] == [
+        ("unstarted", None),
+        ("lost", None),
+        ("unstarted", 0),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("precious", "line 1: not a result"),
+        ('{"id": 1, "command": "true"}\n', "line 1: not a result"),
+        ('{"version": 1, "id": 1, "exit\n{"version": 1, "id": 2, "exit_code": 0}\n', "line 1: not a result"),
+        ('{"version": 1, "id": 1, "exit_code": 0}\n{"version": 2}\n', "line 2: these results have version 2"),
+    ],
+)
+def test_resume_refuses_what_it_cannot_read_and_leaves_it_alone(tmp_path, content, cause):
+    path = tmp_path / "results.jsonl"
+    path.write_text(content)
+    with ResultsFile(path) as results, pytest.raises(ConfigError, match=cause):
+        results.keep_earlier()
+    assert path.read_text() == content
+
+
+@each_provider
+def test_a_task_has_its_own_limits_and_its_own_artifacts(sandyard):
+    command = "mkdir out; echo kept > out/a; seq 1000"
+    write_tasks({"id": "../up", "command": command, "limits": {"output": 200}, "collect": ["out", "absent"]})
+    assert sandyard(*BATCH, "--artifacts", "artifacts").returncode == 0
+    result = read_results()["../up"]
+    assert result["truncated"]
+    assert [path.name for path in Path("artifacts").iterdir()] == [result["artifacts"]]
+    assert Path("artifacts", result["artifacts"], "out/a").read_text() == "kept\n"
+    assert list(result["uncollected"]) == ["absent"]

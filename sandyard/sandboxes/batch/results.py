@@ -1,14 +1,15 @@
 """The results format. It is stored, so later releases must read it: add keys freely, and change none."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
-from sandyard.sandboxes.batch.tasks import TaskId
 from sandyard.sandboxes.results import Result
 
 FORMAT_VERSION = 1
+
+TaskId = str | int | float
 
 # The keys that come from a `Result`, with their values for a task that has none.
 _NO_RESULT = {
@@ -29,6 +30,12 @@ class Outcome:
     id: TaskId
     result: Result | None = None
     error: str | None = None
+    started: bool = True
+    """False if the command was never sent to a sandbox, so that running the task again repeats nothing."""
+    artifacts: Path | None = None
+    """The folder with what the task named in `collect`."""
+    uncollected: Mapping[str, str] = field(default_factory=dict)
+    """The names in `collect` that are not in that folder, each with the reason."""
 
 
 def result_line(result: Result | None, **labels: object) -> str:
@@ -37,20 +44,10 @@ def result_line(result: Result | None, **labels: object) -> str:
     return json.dumps({"version": FORMAT_VERSION, **labels, **fields})
 
 
-class ResultsFile:
-    """A new file of results. A line survives the death of this process once `append` has returned."""
-
-    def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("w", encoding="ascii")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self._file.close()
-
-    def append(self, outcome: Outcome) -> None:
-        error = {} if outcome.error is None else {"error": outcome.error}
-        self._file.write(result_line(outcome.result, id=outcome.id, **error) + "\n")
-        self._file.flush()
+def outcome_line(outcome: Outcome) -> str:
+    labels: dict[str, object] = {"id": outcome.id}
+    if outcome.error is not None:
+        labels |= {"error": outcome.error, "started": outcome.started}
+    if outcome.artifacts:
+        labels |= {"artifacts": outcome.artifacts.name, "uncollected": outcome.uncollected}
+    return result_line(outcome.result, **labels)

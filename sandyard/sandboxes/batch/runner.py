@@ -1,75 +1,57 @@
-"""Runs tasks, each in a fresh sandbox, a bounded number at once."""
+"""Runs a stream of tasks, a bounded number at once."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
-from itertools import islice
+from collections.abc import AsyncGenerator
+from pathlib import Path
 
+from sandyard.sandboxes.batch.execution import Executor
 from sandyard.sandboxes.batch.results import Outcome
 from sandyard.sandboxes.batch.tasks import Task
 from sandyard.sandboxes.config import Config
-from sandyard.sandboxes.errors import ProviderError, SandyardError
-from sandyard.sandboxes.sandbox import Sandbox
-
-MAX_FAILED_STARTS = 5
+from sandyard.sandboxes.errors import ProviderError
 
 
-def try_out(config: Config) -> Config:
-    """Start and close one sandbox, and return `config` with the provider that "auto" chose.
-
-    So an image is pulled once, all tasks run on one provider, and one that cannot work fails before the first task.
-    """
-    with Sandbox.start(config) as box:
-        return config.merge(provider=box.provider)
-
-
-async def run_tasks(tasks: Iterable[Task], config: Config, jobs: int) -> AsyncGenerator[Outcome, None]:
+async def run_tasks(
+    tasks: AsyncGenerator[Task, None], config: Config, jobs: int, artifacts_root: Path | None = None
+) -> AsyncGenerator[Outcome, None]:
     """Yield each task's outcome as it finishes. A task is taken from `tasks` only when there is room for it.
 
-    Closing or cancelling the generator destroys the sandboxes in flight. Raises `ProviderError` once
-    `MAX_FAILED_STARTS` sandboxes in a row have failed to start.
+    If `tasks` raises or the provider keeps failing, the running tasks finish first, since their commands have begun.
+    Closing or cancelling the generator destroys the sandboxes in flight.
     """
-    runner = _TaskRunner(config)
-    waiting = iter(tasks)
+    executor = Executor(config, artifacts_root)
     running: set[asyncio.Task[Outcome]] = set()
+    taking: asyncio.Task[Task | None] | None = None
+    has_more = True
+    failure: BaseException | None = None
+
+    async def take() -> Task | None:
+        return await anext(tasks, None)
+
     try:
-        while True:
-            running.update(asyncio.create_task(runner.run(task)) for task in islice(waiting, jobs - len(running)))
-            if not running:
-                return
-            finished, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-            for job in finished:
+        while running or has_more:
+            if has_more and not taking and len(running) < jobs:
+                taking = asyncio.create_task(take())
+            await asyncio.wait([*running, taking] if has_more and taking else running, return_when="FIRST_COMPLETED")
+            if has_more and taking and taking.done():
+                if not (failure := taking.exception()) and (task := taking.result()):
+                    running.add(asyncio.create_task(executor.run(task)))
+                else:
+                    has_more = False
+                taking = None
+            for job in [job for job in running if job.done()]:
+                running.remove(job)
                 yield job.result()
-            runner.check_provider()
+            try:
+                if has_more:
+                    await executor.check_provider()
+            except ProviderError as error:
+                failure, has_more = error, False
+        if failure:
+            raise failure
     finally:
-        for job in running:
-            job.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
-
-
-class _TaskRunner:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._failed_starts: list[Exception] = []
-
-    async def run(self, task: Task) -> Outcome:
-        try:
-            async with await self._start() as box:
-                for name, content in task.files.items():
-                    await box.awrite_text(name, content)
-                return Outcome(task.id, await box.arun(task.command, stdin=task.stdin, timeout=task.timeout))
-        except (SandyardError, OSError) as error:
-            return Outcome(task.id, error=str(error))
-
-    def check_provider(self) -> None:
-        if len(self._failed_starts) >= MAX_FAILED_STARTS:
-            cause = self._failed_starts[-1]
-            raise ProviderError(f"Stopped, since {MAX_FAILED_STARTS} sandboxes in a row did not start: {cause}")
-
-    async def _start(self) -> Sandbox:
-        try:
-            box = await Sandbox.astart(self._config)
-        except (SandyardError, OSError) as error:
-            self._failed_starts.append(error)
-            raise
-        self._failed_starts.clear()
-        return box
+        unfinished = [*running, taking] if taking else [*running]
+        for work in unfinished:
+            work.cancel()
+        await asyncio.gather(*unfinished, return_exceptions=True)
+        await tasks.aclose()

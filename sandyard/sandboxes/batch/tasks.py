@@ -5,18 +5,21 @@ import itertools
 import json
 import math
 import reprlib
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
 
+from sandyard.sandboxes.batch.results import TaskId
+from sandyard.sandboxes.config import Limits
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.units import format_size, parse_duration
 
 MAX_LINE_BYTES = 16 * 1024**2
-
-TaskId = str | int | float
+MAX_COLLECTED_NAMES = 100
 
 _EXAMPLE = '{"id": "t1", "command": "python main.py"}'
 
@@ -30,32 +33,84 @@ class Task:
     files: Mapping[str, str] = field(default_factory=dict)
     stdin: str | None = None
     timeout: float | None = None
+    limits: Limits | None = None
+    collect: tuple[str, ...] = ()
 
 
-def count_tasks(path: Path) -> int:
+def count_tasks(path: Path, can_collect: bool = False) -> int:
     """Check the whole file as `read_tasks` does, and return how many tasks it has."""
+    if not path.exists():
+        raise ConfigError(f"The tasks file {path} does not exist.")
     if not path.is_file():
-        problem = "is not a regular file, which can be checked before it is run" if path.exists() else "does not exist"
-        raise ConfigError(f"The tasks file {path} {problem}.")
-    return sum(1 for _ in read_tasks(path))
+        raise ConfigError(
+            f"The tasks file {path} is not a regular file, which can be checked before it is run. "
+            "To stream tasks, pipe them to `sandyard batch -`."
+        )
+    return sum(1 for _ in read_tasks(path, can_collect))
 
 
-def read_tasks(path: Path) -> Iterator[Task]:
+def read_tasks(path: Path, can_collect: bool = False) -> Iterator[Task]:
     """Yield the tasks one by one, holding only their ids. Raises `ConfigError` with the line and the cause."""
-    line_of_id: dict[str, int] = {}
     with path.open("rb") as file:
-        for number in itertools.count(1):
-            if not (line := file.readline(MAX_LINE_BYTES + 1)):
-                return
-            try:
-                if (task := _parse_line(line)) is None:
-                    continue
-                # 7 and "7" are one id: they would be the same in a table or a file name.
-                if (first := line_of_id.setdefault(str(task.id), number)) != number:
-                    raise ValueError(f"the id {reprlib.repr(task.id)} is already used on line {first}")
-            except ValueError as error:
-                raise ConfigError(f"{path}, line {number}: {error}") from None
-            yield task
+        yield from _read_lines(file, str(path), can_collect)
+
+
+def read_stdin(can_collect: bool) -> Iterator[Task]:
+    """Like `read_tasks`. Each task is yielded as soon as its line is whole."""
+    # Python aborts at exit if a thread is still waiting on `sys.stdin`.
+    with open(0, "rb", closefd=False) as file:
+        yield from _read_lines(file, "stdin", can_collect)
+
+
+def check_tasks(records: Iterable[object], can_collect: bool) -> Iterator[Task]:
+    """Like `read_tasks`, for dicts. A fault is reported as `task N`."""
+    checker = _Checker("", "task", can_collect)
+    for number, record in enumerate(records, 1):
+        with checker.at(number):
+            task = checker.admit(_parse_task(record), number)
+        yield task
+
+
+async def acheck_tasks(records: AsyncIterable[object], can_collect: bool) -> AsyncGenerator[Task, None]:
+    checker = _Checker("", "task", can_collect)
+    numbers = itertools.count(1)
+    async for record in records:
+        with checker.at(number := next(numbers)):
+            task = checker.admit(_parse_task(record), number)
+        yield task
+
+
+def _read_lines(file: BinaryIO, origin: str, can_collect: bool) -> Iterator[Task]:
+    checker = _Checker(f"{origin}, ", "line", can_collect)
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
+        with checker.at(number):
+            if (task := _parse_line(line)) is None:
+                continue
+            checker.admit(task, number)
+        yield task
+
+
+class _Checker:
+    """Checks what one task cannot show by itself, and gives each fault its place."""
+
+    def __init__(self, origin: str, unit: str, can_collect: bool) -> None:
+        self._origin, self._unit, self._can_collect = origin, unit, can_collect
+        self._place_of_id: dict[str, int] = {}
+
+    @contextmanager
+    def at(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ConfigError(f"{self._origin}{self._unit} {number}: {error}") from None
+
+    def admit(self, task: Task, number: int) -> Task:
+        # 7 and "7" are one id: they would be the same in a table or a file name.
+        if (first := self._place_of_id.setdefault(str(task.id), number)) != number:
+            raise ValueError(f"the id {reprlib.repr(task.id)} is already used on {self._unit} {first}")
+        if task.collect and not self._can_collect:
+            raise ValueError("'collect' needs a folder to collect into; give --artifacts, or artifacts= in Python")
+        return task
 
 
 def _parse_line(line: bytes) -> Task | None:
@@ -89,12 +144,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parse_task(record: object) -> Task:
-    if not isinstance(record, dict):
+    if not isinstance(record, Mapping):
         raise ValueError(f"a task must be a JSON object, such as {_EXAMPLE}")
     fields = {}
     for key, value in record.items():
         if key not in _PARSERS:
-            nearest = difflib.get_close_matches(key[:100].lower(), _PARSERS, n=1, cutoff=0.4)
+            nearest = difflib.get_close_matches(str(key)[:100].lower(), _PARSERS, n=1, cutoff=0.4)
             hint = f"did you mean {nearest[0]!r}?" if nearest else f"the keys are {', '.join(_PARSERS)}"
             raise ValueError(f"unknown key {reprlib.repr(key)}; {hint}")
         # Tables exported to JSON write null for an empty cell.
@@ -116,15 +171,43 @@ def _parse_id(value: object) -> object:
 
 
 def _parse_command(value: object) -> str | list[str]:
-    if isinstance(value, list) and value:
+    if isinstance(value, list | tuple) and value:
         return [_parse_word(value[0]), *(word if word == "" else _parse_word(word) for word in value[1:])]
     return _parse_word(value)
 
 
 def _parse_files(value: object) -> dict[str, str]:
-    if not isinstance(value, dict):
+    if not isinstance(value, Mapping):
         raise ValueError(f'expected names and contents, such as {{"main.py": "print(1)"}}, not {reprlib.repr(value)}')
     return {_parse_word(name): _parse_text(content) for name, content in value.items()}
+
+
+def _parse_limits(value: object) -> Limits:
+    if isinstance(value, Limits):
+        return value
+    if not isinstance(value, Mapping):
+        raise ValueError(f'expected limits and values, such as {{"memory": "2g"}}, not {reprlib.repr(value)}')
+    return Limits(**{str(key): limit for key, limit in value.items() if limit is not None})
+
+
+def _parse_collect(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or len(value) > MAX_COLLECTED_NAMES:
+        raise ValueError(
+            f'expected a list of at most {MAX_COLLECTED_NAMES} paths, such as ["out.csv"], not {reprlib.repr(value)}'
+        )
+    paths = [PurePosixPath(_parse_word(name)) for name in value]
+    for path in paths:
+        if path.is_absolute() or not path.parts or ".." in path.parts:
+            raise ValueError(f'{reprlib.repr(str(path))} must be a path below the working folder, with no ".."')
+    # One name must not lead through a link that another has brought, even where the host ignores case.
+    for outer, inner in itertools.pairwise(sorted(paths, key=_folded)):
+        if _folded(inner)[: len(outer.parts)] == _folded(outer):
+            raise ValueError(f"{reprlib.repr(str(outer))} already covers {reprlib.repr(str(inner))}; keep one")
+    return tuple(map(str, paths))
+
+
+def _folded(path: PurePosixPath) -> list[str]:
+    return unicodedata.normalize("NFD", str(path)).casefold().split("/")
 
 
 def _parse_word(value: object) -> str:
@@ -148,4 +231,6 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "files": _parse_files,
     "stdin": _parse_text,
     "timeout": parse_duration,
+    "limits": _parse_limits,
+    "collect": _parse_collect,
 }

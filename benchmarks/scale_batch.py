@@ -1,0 +1,47 @@
+"""Run `sandyard batch` in this process, and print its peak memory in bytes. `benchmarks.scale` starts it.
+
+Usage: python -m benchmarks.scale_batch real|idle ARGUMENT...
+
+With `idle`, starting a sandbox does nothing. The rest is real: reading, scheduling, retrying, the display, the results.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+from sandyard import Result, Sandbox
+from sandyard.cli import main
+from sandyard.sandboxes.closing import Closing
+
+
+class IdleSandbox(Closing):
+    provider = "local"
+
+    @classmethod
+    async def astart(cls, _config: object) -> "IdleSandbox":
+        return cls()
+
+    async def awrite_text(self, _name: str, _text: str) -> None:
+        pass
+
+    async def arun(self, command: str, **_options: object) -> Result:
+        output = command.ljust(1000)  # so that results kept by mistake would show
+        return Result(0, output, "", output, False, 0.0, None)
+
+    async def aclose(self) -> None:
+        pass
+
+
+def peak_memory() -> int:
+    """Not `ru_maxrss`, which starts at the size of the parent."""
+    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "idle":
+        Sandbox.astart = IdleSandbox.astart
+    sys.argv[1] = "batch"
+    try:
+        main()
+    finally:
+        print(peak_memory())

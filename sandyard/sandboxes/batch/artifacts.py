@@ -1,0 +1,85 @@
+"""Copies what a task names in `collect` to a host folder that is that task's alone."""
+
+import errno
+import hashlib
+import os
+import re
+import shutil
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.batch.results import TaskId
+from sandyard.sandboxes.batch.tasks import Task
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import ConfigError, SandyardError
+from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.units import format_size
+
+MAX_TASK_BYTES = 256 * 1024**2
+
+_TOO_LARGE = f"A task may collect at most {format_size(MAX_TASK_BYTES)}. Write larger output to a mount"
+
+
+def prepare_root(folder: Path, config: Config) -> Path:
+    """Create the folder of all artifacts, which no sandbox may be able to write to, and return its real path."""
+    root = folder.expanduser().resolve()
+    for point, mount in config.mounts.items():
+        if not mount.read_only and root.is_relative_to(mount.source.resolve()):
+            raise ConfigError(
+                f"The artifacts folder {folder} is in the writable mount {point}, where one task could change "
+                "another's files. Choose a folder outside it."
+            )
+    root.mkdir(parents=True, exist_ok=True)
+    return root
+
+
+def folder_name(task_id: TaskId) -> str:
+    """The digest keeps ids apart, even where file names ignore case, and away from folders that the user made."""
+    text = str(task_id)
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+    return f"{re.sub(r'[^A-Za-z0-9]', '_', text[:40])}-{digest[:24]}"
+
+
+async def collect(box: Sandbox, task: Task, folder: Path) -> dict[str, str]:
+    """Replace `folder` with the task's files. Return the reason for each name that is not there; none is half there."""
+    reasons = {}
+    room = MAX_TASK_BYTES
+    try:
+        await portal.in_thread(partial(_empty, folder))
+    except OSError as error:
+        return dict.fromkeys(task.collect, str(error))
+    for name in task.collect:
+        try:
+            await box.adownload(name, folder / name, max_size=max(room, 1))
+            room -= await portal.in_thread(partial(_size, folder / name))
+            if room < 0:
+                raise OSError(errno.EFBIG, _TOO_LARGE)
+        except (SandyardError, OSError) as error:
+            reasons[name] = _TOO_LARGE if _is_past_size(error) else str(error)
+            with suppress(OSError):
+                await portal.in_thread(partial(_remove, folder / name))
+    return reasons
+
+
+def _is_past_size(error: Exception) -> bool:
+    """The limit on the number of files has the same errno, and words of its own that need no change."""
+    return isinstance(error, OSError) and error.errno == errno.EFBIG and "files and folders" not in str(error)
+
+
+def _empty(folder: Path) -> None:
+    _remove(folder)
+    folder.mkdir()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _size(path: Path) -> int:
+    files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names) if path.is_dir() else [path]
+    return sum(file.lstat().st_size for file in files)

@@ -1,0 +1,83 @@
+"""Runs one task in a fresh sandbox, and keeps watch on whether the provider still works."""
+
+import warnings
+from pathlib import Path
+
+from sandyard.sandboxes.batch import artifacts
+from sandyard.sandboxes.batch.results import Outcome
+from sandyard.sandboxes.batch.tasks import Task
+from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.errors import ProviderError, SandboxLostError, SandyardError, SandyardWarning
+from sandyard.sandboxes.launch import retried
+from sandyard.sandboxes.portal import on_loop
+from sandyard.sandboxes.sandbox import Sandbox
+
+MAX_FAILED_STARTS = 5
+
+
+@on_loop
+async def try_out(config: Config) -> Config:
+    """Start and close one sandbox, and return `config` with the provider that "auto" chose.
+
+    So an image is pulled once, all tasks run on one provider, and one that cannot work fails before the first task.
+    """
+    async with await retried(lambda: Sandbox.astart(config)) as box:
+        return config.merge(provider=box.provider)
+
+
+class Executor:
+    """Turns tasks into outcomes. All that comes before a task's command may be tried again; the command never is."""
+
+    def __init__(self, config: Config, artifacts_root: Path | None) -> None:
+        self._config = config
+        self._artifacts_root = artifacts_root
+        self._failed_starts = 0
+
+    @on_loop
+    async def run(self, task: Task) -> Outcome:
+        try:
+            box = await retried(lambda: self._prepare(task))
+        except (SandyardError, OSError) as error:
+            self._failed_starts += 1
+            return Outcome(task.id, error=str(error), started=False)
+        try:
+            result = await box.arun(task.command, stdin=task.stdin, timeout=task.timeout)
+            if not (task.collect and self._artifacts_root):
+                return Outcome(task.id, result)
+            folder = self._artifacts_root / artifacts.folder_name(task.id)
+            return Outcome(task.id, result, artifacts=folder, uncollected=await artifacts.collect(box, task, folder))
+        except (SandyardError, OSError) as error:
+            return Outcome(task.id, error=str(error))
+        finally:
+            await _close(box)
+
+    async def check_provider(self) -> None:
+        """Raise `ProviderError` if tasks keep failing to start, and a trial shows that the fault is not their own."""
+        if self._failed_starts < MAX_FAILED_STARTS:
+            return
+        try:
+            await try_out(self._config)
+        except (SandyardError, OSError) as cause:
+            raise ProviderError(f"Stopped, since {MAX_FAILED_STARTS} tasks in a row did not start: {cause}") from cause
+        self._failed_starts = 0
+
+    async def _prepare(self, task: Task) -> Sandbox:
+        box = await Sandbox.astart(self._config.merge(limits=task.limits) if task.limits else self._config)
+        self._failed_starts = 0
+        try:
+            for name, content in task.files.items():
+                await box.awrite_text(name, content)
+        except BaseException as error:
+            await _close(box)
+            if isinstance(error, SandboxLostError):
+                raise ProviderError(f"The task's files could not be written. {error}") from error
+            raise
+        return box
+
+
+async def _close(box: Sandbox) -> None:
+    """A failure to clear up must not cost a task the result that it has."""
+    try:
+        await box.aclose()
+    except SandyardError as error:
+        warnings.warn(f"A sandbox may be left for `sandyard gc` to remove. {error}", SandyardWarning, stacklevel=1)
