@@ -75,7 +75,8 @@ class KubernetesProvider(Provider):
         return (await self._cluster()).location
 
     async def list(self) -> builtins.list[Listing]:
-        return [status.listing(each) for each in await self._pods()]
+        """A pod that has ended is only the cluster's record of a sandbox, which `sweep` removes."""
+        return [listing for listing in map(status.listing, await self._pods()) if listing.is_running]
 
     async def destroy(self, id: str) -> None:
         await (await self._cluster()).delete("pods", pod.name_of(id))
