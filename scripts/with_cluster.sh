@@ -38,6 +38,10 @@ create_cgroups() {
         if [[ ,$options, == *,cpuset,* ]]; then
             cp "$mount$own"/cpuset.{cpus,mems} "${cgroups[-1]}"
         fi
+        if [[ ,$options, == *,cpu,* ]]; then
+            # By default, all its processes together would get as much time as one of the host's.
+            echo 8192 >"${cgroups[-1]}/cpu.shares"
+        fi
     done <"$folder/hierarchies"
 }
 
