@@ -42,6 +42,7 @@ class Limits:
         self.pids: int = settings["limits"]["pids"]
         self._kept_here: list[str] = settings["enforce"]
         self._in_memory = [os.open(path, os.O_RDONLY) for path in settings["in_memory"]]  # file systems held in RAM
+        self._tasks_outside: int = settings.get("tasks_outside", 0)  # our user's, in another pid namespace
         self._files_seen = 0
         self._writers = Writers(reaper, self.running, settings["limits"]["disk"])
         self._hits: Counter[str] = Counter()
@@ -64,7 +65,7 @@ class Limits:
         """Call once, when the guest has started all its threads."""
         self._guest_threads = len(os.listdir("/proc/self/task"))
         if "pids" in self._kept_here:
-            _lower_rlimit(resource.RLIMIT_NPROC, self.pids + processes.foreign_tasks())
+            _lower_rlimit(resource.RLIMIT_NPROC, self.pids + self._tasks_outside + processes.foreign_tasks())
 
     def hits(self) -> dict[str, int]:
         counts = {name: self._hits[name] for name in ("memory", "pids", "disk")}

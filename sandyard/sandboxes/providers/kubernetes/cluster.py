@@ -59,8 +59,9 @@ class Cluster:
         """One that exists already is taken for the result of an earlier attempt."""
         await self._call("POST", kind, body=body, allowed={"AlreadyExists"})
 
-    async def delete(self, kind: str, name: str) -> None:
-        await self._call("DELETE", kind, f"/{name}", query={"gracePeriodSeconds": 0}, allowed={"NotFound"})
+    async def delete(self, kind: str, name: str, grace: int = 0) -> None:
+        """With no seconds of `grace` the object goes at once, and the node ends what it stood for a little later."""
+        await self._call("DELETE", kind, f"/{name}", query={"gracePeriodSeconds": grace}, allowed={"NotFound"})
 
     async def find(self, kind: str, **selectors: str) -> list[Json]:
         found: list[Json] = []

@@ -62,6 +62,17 @@ async def wait_for(cluster: Cluster, name: str, options: KubernetesOptions, is_t
     )
 
 
+async def stop_and_remove(cluster: Cluster, name: str) -> None:
+    """Return when the sandbox has stopped or, if its node does not answer, at the deadline."""
+    await cluster.delete("pods", name, grace=1)
+    async for _ in _ticks(cluster.deadline):
+        if not (pod := await cluster.get("pods", name)):
+            return
+        if status.exit_code(pod) is not None:
+            break
+    await cluster.delete("pods", name)
+
+
 async def why_lost(cluster: Cluster, name: str) -> str:
     """Call this when a stream has ended unasked."""
     with suppress(ProviderError, TimeoutError):

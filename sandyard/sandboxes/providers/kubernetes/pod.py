@@ -75,7 +75,7 @@ def _pod(plan: Plan, options: KubernetesOptions, containers: list[Json], is_clos
     spec = {
         "containers": containers,
         "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": 0,
+        "terminationGracePeriodSeconds": 1,  # With none, an evicted pod would vanish before it could say so.
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "hostname": "sandbox",

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # On cgroup v2 the kubelet has the whole container killed when its memory runs out, so the guest steps in just before.
 _MEMORY_FOR_COMMANDS = 0.9
+_RELAY_TASKS = 2  # They run as the same user, so its rlimit counts them.
 _YOUNG = timedelta(minutes=15)
 
 _verifications: dict[tuple[object, ...], asyncio.Task[bool]] = {}
@@ -52,11 +53,13 @@ class KubernetesProvider(Provider):
         async with lifecycle.created(cluster, pod.describe(plan, self.options)) as name:
             await lifecycle.wait_for(cluster, name, self.options, status.has_started)
             instance = await _PodInstance.open(cluster, name, programs.HAND_OVER)
+        instance.base = plan.config.image
         instance.guest_settings = {
             "user": f"{user}:{user}",
             "listen": f"\0{programs.DOORWAY}",
             "enforce": ["memory", "pids", "disk"],
             "limits": {**limits.model_dump(), "memory": int(limits.memory * _MEMORY_FOR_COMMANDS)},
+            "tasks_outside": _RELAY_TASKS,
             "volumes": [] if self.options.writable_root else pod.own_folders(plan),
         }
         if not await instance.wait_until_ready():
@@ -79,13 +82,14 @@ class KubernetesProvider(Provider):
         return [listing for listing in map(status.listing, await self._pods()) if listing.is_running]
 
     async def destroy(self, id: str) -> None:
-        await (await self._cluster()).delete("pods", pod.name_of(id))
+        await lifecycle.stop_and_remove(await self._cluster(), pod.name_of(id))
 
     async def sweep(self) -> builtins.list[str]:
         """A cluster keeps pods that have ended, and their owners may be on machines that are gone. Those go too."""
         garbage = [status.listing(each).id for each in await self._pods() if _is_garbage(each)]
+        cluster = await self._cluster()
         for id in garbage:
-            await self.destroy(id)
+            await cluster.delete("pods", pod.name_of(id))
         return garbage
 
     async def _pods(self) -> builtins.list[pod.Json]:

@@ -1,0 +1,152 @@
+"""The real client against a stand-in for the API server, on loopback. It runs nothing."""
+
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from sandyard import Config, ProviderError
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.providers import load_provider
+from sandyard.sandboxes.providers.kubernetes import policy, programs
+
+
+class Handler(BaseHTTPRequestHandler):
+    def answer(self):
+        url = urlsplit(self.path)
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        path = url.path.partition("/namespaces/jobs/")[2]
+        if reply := self.server.respond(self.command, path, parse_qs(url.query), body):
+            self.send_response(reply[0])
+            self.end_headers()
+            self.wfile.write(json.dumps(reply[1]).encode())
+
+    do_GET = do_POST = do_DELETE = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def provider_with(tmp_path, monkeypatch):
+    """Call it with the function that answers requests."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        kubeconfig = {
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": "jobs"}}],
+            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}],
+            "users": [{"name": "u", "user": {"token": "not-a-token"}}],
+        }
+        (tmp_path / "config").write_text(json.dumps(kubeconfig))
+        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+        def provider(respond, **options):
+            server.respond = respond
+            return load_provider("kubernetes", Config().merge(providers={"kubernetes": options}))
+
+        yield provider
+        server.shutdown()
+
+
+def page(items, token=None):
+    return 200, {"items": items, "metadata": {"continue": token}}
+
+
+def test_list_follows_pages_and_outlasts_a_passing_error(provider_with):
+    failures = [(429, {"message": "slow down"})]
+
+    def respond(method, path, query, body):
+        number = int(query.get("continue", [0])[0])
+        found = [{"metadata": {"labels": {"sandyard.id": str(number)}}}]
+        return failures.pop() if number and failures else page(found, str(number + 1) if number < 2 else None)
+
+    assert [listing.id for listing in portal.run(provider_with(respond).list())] == ["0", "1", "2"]
+
+
+def test_sweep_takes_only_old_pods_that_have_ended(provider_with):
+    deleted = []
+
+    def respond(method, path, query, body):
+        if method == "DELETE":
+            deleted.append(path)
+            return 200, {}
+        pods = {"old": (2001, "Succeeded"), "young": (2999, "Succeeded"), "running": (2001, "Running")}
+        return page(
+            [
+                {
+                    "metadata": {"labels": {"sandyard.id": id}, "creationTimestamp": f"{year}-01-01T00:00:00Z"},
+                    "status": {"phase": phase},
+                }
+                for id, (year, phase) in pods.items()
+            ]
+        )
+
+    assert portal.run(provider_with(respond).sweep()) == ["old"]
+    assert deleted == ["pods/sandyard-old"]
+
+
+def test_silent_server_meets_the_deadline(provider_with):
+    released = threading.Event()
+    with pytest.raises(ProviderError, match=r"Cannot reach the cluster.*timed out"):
+        portal.run(provider_with(lambda *_: released.wait() and None, deadline=0.2).list())
+    released.set()
+
+
+@pytest.mark.parametrize(
+    ("closed_reaches", "open_reaches", "others", "level"),
+    [
+        (False, True, [], "hard"),
+        (True, True, [], "none"),
+        (False, False, [], "none"),
+        (False, True, [{"spec": {"podSelector": {}, "egress": [{"ports": [{"port": 53}]}]}}], "none"),
+    ],
+)
+def test_network_is_hard_only_if_the_policy_made_the_difference(
+    provider_with, closed_reaches, open_reaches, others, level
+):
+    objects = {}
+
+    def respond(method, path, query, body):
+        if method == "POST":
+            reaches = closed_reaches if "sandyard.network" in body["metadata"].get("labels", {}) else open_reaches
+            state = {"terminated": {"exitCode": 0 if reaches else programs.UNREACHED}}
+            body["status"] = {"containerStatuses": [{"name": "sandbox", "state": state}]}
+            objects[f"{path}/{body['metadata']['name']}"] = body
+            return 201, body
+        if path == "networkpolicies":
+            return page([policy.DENY_ALL, *others])
+        if path not in objects:
+            return 404, {"reason": "NotFound"}
+        return 200, objects.pop(path) if method == "DELETE" else objects[path]
+
+    assert portal.run(provider_with(respond).enforcement())["network"] == level
+    assert list(objects) == ["networkpolicies/sandyard-deny-all"]
+
+
+def test_changed_policy_is_refused(provider_with):
+    provider = provider_with(lambda *_: (200, {"spec": {**policy.DENY_ALL["spec"], "egress": [{}]}}))
+    with pytest.raises(ProviderError, match="has been changed"):
+        portal.run(provider.enforcement())
+
+
+def test_unknown_context_is_named(provider_with):
+    with pytest.raises(ProviderError, match=r"elsewhere.*`context`"):
+        portal.run(provider_with(None, context="elsewhere").list())
+
+
+def test_settings_load_without_the_sdk_and_a_start_names_the_extra():
+    program = """
+import sys
+sys.modules.update(kubernetes=None, aiohttp=None)
+import sandyard
+config = sandyard.Config().merge(provider="kubernetes", providers={"kubernetes": {"gpus": 1}})
+sandyard.Sandbox.start(config)
+"""
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert "pip install 'sandyard[kubernetes]'" in said.splitlines()[-1]
