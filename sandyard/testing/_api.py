@@ -8,7 +8,7 @@ import pytest
 
 from sandyard import Chunk, Config, Sandbox, SandyardError
 from sandyard.testing._fixtures import Cases, Start
-from sandyard.testing._probes import LINGER, PATIENCE, Listener, exists, in_background, output_of, promptly
+from sandyard.testing._probes import LINGER, PATIENCE, ROOT_OR_TMP, Listener, exists, in_background, output_of, promptly
 
 
 class ApiCases(Cases):
@@ -132,7 +132,8 @@ class ApiCases(Cases):
     def test_api_sandboxes_share_no_files(self, box: Sandbox, start: Start, unique: str) -> None:
         other = start()
         assert other.id != box.id
-        for path in (f"/{unique}", f"/tmp/{unique}", f"/workspace/{unique}", f"/dev/shm/{unique}"):
+        for place in (output_of(box, f"echo {ROOT_OR_TMP}"), "/tmp", "/workspace", "/dev/shm"):
+            path = f"{place}/{unique}"
             box.write_text(path, "mine")
             assert exists(box, path)
             assert not exists(other, path)

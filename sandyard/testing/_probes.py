@@ -26,6 +26,8 @@ PATIENCE = 30
 LINGER = "sleep 600"
 # Printing its id shows that the process was alive.
 REPORT_AND_LINGER = f"echo pid=$$; exec {LINGER}"
+# For the shell to put before an absolute path. It is empty unless / cannot be written to, which L6 reports.
+ROOT_OR_TMP = "$([ -w / ] || echo /tmp)"
 # Kubernetes makes such a folder empty for one pod, and removes it with the pod.
 _POD_SCRATCH_FOLDER = re.compile(r"/pods/[0-9a-f-]{36}/volumes/kubernetes\.io~empty-dir/[^/]+")
 

@@ -15,7 +15,7 @@ from sandyard.sandboxes.pumps import WriteBehind
 from sandyard.testing._commands import MIB, host_grows_by_under
 from sandyard.testing._fixtures import Cases, Start
 from sandyard.testing._owners import owner_process, sandboxes_of
-from sandyard.testing._probes import LINGER, ODD_NAMES, PATIENCE, exists, output_of
+from sandyard.testing._probes import LINGER, ODD_NAMES, PATIENCE, ROOT_OR_TMP, exists, output_of
 
 Stored = Callable[[], list[Path]]
 
@@ -45,7 +45,8 @@ describe() {
 describe /workspace
 """
 # The mount counts the runs, and the file shows which run a sandbox has its files from.
-_COUNTED = "echo >> /data/runs; wc -l < /data/runs > /installed"
+_INSTALLED = f"{ROOT_OR_TMP}/installed"
+_COUNTED = f"echo >> /data/runs; wc -l < /data/runs > {_INSTALLED}"
 
 
 class SnapshotCases(Cases):
@@ -75,14 +76,14 @@ class SnapshotCases(Cases):
 
     def test_snapshot_keeps_content_modes_links_times_and_names(self, start: Start, stored: Stored) -> None:
         box = start()
-        output_of(box, _EVERY_KIND + 'for place in "" /tmp "$HOME"; do echo kept > "$place/.note"; done')
+        output_of(box, _EVERY_KIND + f'for place in "{ROOT_OR_TMP}" /tmp "$HOME"; do echo kept > "$place/.note"; done')
         for name in ODD_NAMES:
             box.write_text(f"odd/{name}", name)
         fork = start(snapshot=box.snapshot())
         original = output_of(box, _DESCRIBE)
         assert "/workspace/locked/inner/file regular file 0 " in original
         assert output_of(fork, _DESCRIBE).splitlines() == original.splitlines()
-        assert output_of(fork, 'cat /.note /tmp/.note "$HOME/.note"').split() == ["kept"] * 3
+        assert output_of(fork, f'cat {ROOT_OR_TMP}/.note /tmp/.note "$HOME/.note"').split() == ["kept"] * 3
 
     def test_snapshot_of_a_large_file_leaves_host_memory_flat(self, start: Start, stored: Stored) -> None:
         box = start()
@@ -119,15 +120,16 @@ print(Sandbox.start(config, snapshot=Snapshot.list()[0]).read_text("note"))
     def test_snapshot_neither_holds_nor_changes_a_mount(self, start: Start, stored: Stored, tmp_path: Path) -> None:
         old, new = tmp_path / "old", tmp_path / "new"
         box = start(mounts={"/workspace/data": old})
-        output_of(box, "echo $((6 * 7))mounted > data/file; mkdir /later; touch /later/covered; echo kept > ~/note")
+        later = output_of(box, f"echo {ROOT_OR_TMP}/later")
+        output_of(box, f"echo $((6 * 7))mounted > data/file; mkdir {later}; touch {later}/covered; echo kept > ~/note")
         snapshot = box.snapshot()
         assert not any(b"42mounted" in path.read_bytes() for path in stored())
         new.mkdir()
         (new / "own").touch()
-        fork = start(snapshot=snapshot, mounts={"/later": new, "/elsewhere": old})
+        fork = start(snapshot=snapshot, mounts={later: new, "/elsewhere": old})
         assert (os.listdir(old), os.listdir(new)) == (["file"], ["own"])
         assert not exists(fork, "data/file")
-        assert output_of(start(snapshot=snapshot), "cat ~/note; ls /later") == "kept\ncovered"
+        assert output_of(start(snapshot=snapshot), f"cat ~/note; ls {later}") == "kept\ncovered"
 
     def test_snapshot_that_cannot_be_forked_says_why_and_leaves_nothing(
         self, start: Start, stored: Stored, provider: Provider
@@ -188,7 +190,7 @@ print(Sandbox.start(config, snapshot=Snapshot.list()[0]).read_text("note"))
         assert stored() == []
 
     def test_snapshot_of_a_setup_serves_later_and_simultaneous_starts(self, counted: Config) -> None:
-        program = "print(flush=True); print(Sandbox.start(config).read_text('/installed').strip())"
+        program = f"print(flush=True); print(Sandbox.start(config).run('cat {_INSTALLED}').stdout.strip())"
         with owner_process(counted, program) as other, ThreadPoolExecutor(2) as threads:
             assert list(threads.map(_run_behind, [counted] * 2)) == [1, 1]
             assert other.communicate(timeout=PATIENCE)[0] == "1\n"
@@ -238,4 +240,4 @@ print(Sandbox.start(config, snapshot=Snapshot.list()[0]).read_text("note"))
 def _run_behind(config: Config) -> int:
     """Start a sandbox, and return the number of the run of the setup that its files come from."""
     with Sandbox.start(config) as box:
-        return int(box.read_text("/installed"))
+        return int(output_of(box, f"cat {_INSTALLED}"))

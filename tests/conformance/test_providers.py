@@ -26,10 +26,25 @@ GVISOR_DIFFERENCES = {
     "test_stress_15_privileges": NO_FLAG,
 }
 
+CLOSED_ROOT = "a pod that meets the `restricted` standard cannot write in / itself"
+HAS_INTERFACE = "every pod has eth0, which a NetworkPolicy closes"
+KUBERNETES_DIFFERENCES = {
+    "test_allow_leaves_no_way_round_the_proxy": HAS_INTERFACE,
+    "test_f2_paths_are_normalised_before_routing": CLOSED_ROOT,
+    "test_f2_routes_match_whole_segments": CLOSED_ROOT,
+    "test_f3_kernel_file_systems_are_skipped": CLOSED_ROOT,
+    "test_f3_search_from_the_root_finds_each_file_once": CLOSED_ROOT,
+    "test_l5_loopback_is_the_only_interface": HAS_INTERFACE,
+    "test_l6_programs_can_be_written_and_run[root]": CLOSED_ROOT,
+    "test_stress_15_privileges": HAS_INTERFACE,
+}
+
 
 class TestConformance(ConformanceSuite):
     @pytest.fixture
     def differences(self, sandbox_config):
+        if sandbox_config.provider == "kubernetes":
+            return KUBERNETES_DIFFERENCES
         return GVISOR_DIFFERENCES if sandbox_config.providers.get("docker", {}).get("runtime") == "runsc" else {}
 
 
