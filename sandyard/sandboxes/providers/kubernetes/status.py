@@ -49,10 +49,10 @@ def ending(pod: Json) -> str | None:
         return f"the cluster ended its pod ({words(status)})"
     if disruption.get("status") == "True":
         return f"its pod was evicted ({words(disruption)})"
-    if any(state.get("reason") == "OOMKilled" for state in ended.values()):
-        return "it ran out of memory, and the cluster killed it (OOMKilled). Raise `limits.memory`"
     if pod["metadata"].get("deletionTimestamp"):
         return "its pod was removed from outside"
+    if any(state.get("reason") == "OOMKilled" for state in ended.values()):
+        return "it ran out of memory, and the cluster killed it (OOMKilled). Raise `limits.memory`"
     if state := ended.get(SANDBOX) or next(iter(ended.values()), None):
         return f"its container exited with code {state.get('exitCode')} ({words(state)})"
     return "its pod ended" if status.get("phase") in ("Succeeded", "Failed") else None

@@ -5,6 +5,7 @@ The client's own `WSClient` blocks, has no deadline for connecting, and keeps a 
 
 import asyncio
 import json
+import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import FinalError, ProviderError
 from sandyard.sandboxes.providers.kubernetes.cluster import Cluster
 from sandyard.sandboxes.providers.kubernetes.pod import RELAY
+from sandyard.sandboxes.sockets import keep_from_forks
 
 _STDIN, _STDOUT, _STDERR, _OUTCOME = b"\0", b"\1", b"\2", b"\3"
 _PROTOCOL = "v4.channel.k8s.io"
@@ -28,7 +30,8 @@ class Stream:
 
     def __init__(self, cluster: Cluster, on_stderr: Callable[[bytes], None]) -> None:
         self._cluster, self._on_stderr = cluster, on_stderr
-        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout())
+        connector = aiohttp.TCPConnector(socket_factory=_unshared_socket)
+        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
         self._pings: asyncio.Task[None] | None = None
 
     async def open(self, pod: str, command: list[str]) -> None:
@@ -79,6 +82,12 @@ class Stream:
             while True:
                 await asyncio.sleep(_PING_SECONDS)
                 await self._socket.ping()
+
+
+def _unshared_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    opened = socket.socket(*address[:3])
+    keep_from_forks(opened)
+    return opened
 
 
 def _route(settings: Any) -> dict[str, Any]:
