@@ -54,7 +54,8 @@ else
 AS_PLAIN_USER := @echo "Skipping the second pass as another user: it needs root on Linux."; :
 endif
 # To save time, `make test` leaves these out of that pass.
-SAME_FOR_ANY_USER := TestLangChain or test_manager_ or (docker and (test_process_ or test_snapshot_ or test_s5_ or test_s6_))
+SAME_FOR_ANY_USER := TestLangChain or test_manager_ or test_python_ or \
+	(docker and (test_process_ or test_snapshot_ or test_named_ or test_stress_ or test_s5_ or test_s6_ or test_s7_))
 
 .PHONY: bytecode help demo test lint sandbox-test bench scale soak images test-images engine-local engine-docker
 # Two package installations at once would fight over one lock.

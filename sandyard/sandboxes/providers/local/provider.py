@@ -1,6 +1,7 @@
 """Starts and ends bubblewrap processes."""
 
 import asyncio
+import errno
 import builtins
 import os
 import re
@@ -60,7 +61,8 @@ class LocalProvider(Provider):
                 instance = _LocalInstance(plan, command, cgroup, doorway)
         except (OSError, StateError) as error:
             await cgroup.remove()
-            raise ProviderError(f"Cannot start bubblewrap: {error}") from error
+            remedy = ". Raise `ulimit -n`" if getattr(error, "errno", None) == errno.EMFILE else ""
+            raise ProviderError(f"Cannot start bubblewrap: {error}{remedy}") from error
         enforce = [name for name, how in enforcement.items() if how == "watched"]
         if enforcement["pids"] == "hard" and "pids" not in cgroups.find().controllers:
             enforce.append("pids")
