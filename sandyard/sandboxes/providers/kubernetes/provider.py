@@ -33,7 +33,7 @@ class KubernetesProvider(Provider):
         "Sandboxes may reach the cluster's network, since its NetworkPolicy was not seen to be enforced. Use a network "
         'plugin that enforces policies, or vouch for yours with network_policy = "enforced" in [providers.kubernetes].'
     )
-    Options = KubernetesOptions  # type: ignore[assignment]
+    Options = KubernetesOptions
     options: KubernetesOptions
 
     async def enforcement(self) -> Enforcement:

@@ -72,9 +72,10 @@ class Stream:
 
     async def close(self) -> None:
         """Drop the connection, with no closing handshake to wait for."""
+        await self._session.close()
         if self._pings:
             self._pings.cancel()
-        await self._session.close()
+            await self._socket.close()  # which now only lets go of the connection
 
     async def _keep_from_idling(self) -> None:
         """No answer is required, which would end the sandbox of an owner that sits at a breakpoint."""
