@@ -21,6 +21,8 @@ async def answer(cloud, question, *arguments):
         case "heal":
             unused, cloud.faults = cloud.faults, []
             return sum(entry["times"] for entry in unused)
+        case "reset":
+            await cloud.reset()
         case "remove":
             await cloud.machine(*arguments).destroy()
     return None

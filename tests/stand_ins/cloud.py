@@ -30,11 +30,13 @@ class Cloud:
         self.created = 0
         self.faults = []  # each has an `operation` (or "*"), a `fault`, and how many `times` it is yet to strike
         self._by_token = {}
+        self._resets = 0
 
     @asynccontextmanager
     async def request(self, operation, key=KEY):
         """Serve a request inside this: create, look, list, renew, destroy, start, write, read, or another."""
         self.requests[operation] += 1
+        resets = self._resets
         if key != KEY:
             raise Refused(401)
         if self.strikes(operation, "delay"):
@@ -44,9 +46,17 @@ class Cloud:
                 raise Refused(status)
         while self.strikes(operation, "silence", uses_up=False):
             await asyncio.sleep(0.1)
+        if resets != self._resets:
+            raise Severed
         yield
         if self.strikes(operation, "lost reply"):
             raise Severed
+
+    async def reset(self):
+        """Leave no fault and no machine, nor a request that would yet make one."""
+        self.faults, self._resets = [], self._resets + 1
+        await asyncio.gather(*self._by_token.values(), return_exceptions=True)
+        await asyncio.gather(*(machine.destroy() for machine in self.machines.values()))
 
     def strikes(self, operation, fault, uses_up=True):
         for entry in self.faults:

@@ -40,6 +40,9 @@ class StandIn:
         """End all faults, and return how many strikes they had left."""
         return self._ask("heal")
 
+    def reset(self):
+        self._ask("reset")
+
     def remove(self, machine):
         self._ask("remove", machine["id"])
 
