@@ -169,7 +169,7 @@ def running_stand_ins(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Call
 def stand_ins(
     running_stand_ins: Callable[[str], StandIn], monkeypatch: pytest.MonkeyPatch
 ) -> Iterator[Callable[[str], StandIn]]:
-    """Call it with a vendor to point that SDK at its stand-in for this test. Its faults and machines end with the test."""
+    """Call it with a vendor to point that SDK at its stand-in. Its faults and machines end with the test."""
     used = []
 
     def use(vendor: str) -> StandIn:
