@@ -1,8 +1,8 @@
 """Starts and ends bubblewrap processes."""
 
 import asyncio
-import errno
 import builtins
+import errno
 import os
 import re
 import signal
