@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
@@ -11,8 +12,11 @@ import pytest
 
 from sandyard import Config, ProviderError
 from sandyard.sandboxes import portal
+from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers import load_provider
-from sandyard.sandboxes.providers.kubernetes import policy, programs
+from sandyard.sandboxes.providers.base import Plan
+from sandyard.sandboxes.providers.kubernetes import pod, policy, programs
+from sandyard.sandboxes.providers.kubernetes.options import KubernetesOptions
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -127,6 +131,29 @@ def test_network_is_hard_only_if_the_policy_made_the_difference(
 
     assert portal.run(provider_with(respond).enforcement())["network"] == level
     assert list(objects) == ["networkpolicies/sandyard-deny-all"]
+
+
+@pytest.mark.parametrize(("configured", "methods"), [("auto", {"GET"}), ("kubernetes", {"GET", "POST"})])
+def test_probe_writes_to_the_cluster_only_as_the_configured_provider(provider_with, configured, methods):
+    seen = set()
+
+    def respond(method, path, query, body):
+        seen.add(method)
+        if method == "POST":
+            return 403, {"message": "read only"}
+        return page([]) if path == "pods" else (404, {"reason": "NotFound"})
+
+    config = provider_with(respond).config.merge(provider=configured)
+    with suppress(ProviderError):
+        assert "network" not in portal.run(load_provider("kubernetes", config).probe())
+    assert seen == methods
+
+
+def test_probe_pods_differ_only_in_the_label_that_the_policy_selects():
+    plan = Plan("0a", Owner.current(), Config(), {})
+    closed, opened = (pod.describe_probe(plan, KubernetesOptions(), is_closed) for is_closed in (True, False))
+    opened["metadata"]["labels"] |= pod.CLOSED
+    assert closed == opened
 
 
 def test_changed_policy_is_refused(provider_with):

@@ -44,6 +44,8 @@ def describe(plan: Plan, options: KubernetesOptions) -> Json:
     sandbox["resources"] = _resources(plan, options)
     sandbox["volumeMounts"] = [{"name": "shm", "mountPath": "/dev/shm"}]
     pod = _pod(plan, options, [relay, sandbox], is_closed=not plan.config.network.direct)
+    if not plan.config.network.direct:  # A lookup then fails at once, not waiting for a server that the policy hides.
+        pod["spec"] |= {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}
     pod["spec"]["volumes"] = [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": str(limits.memory // 4)}}]
     seconds = plan.expires - time.time() + _SPARE_SECONDS if plan.expires else options.lifetime
     pod["spec"]["activeDeadlineSeconds"] = max(1, math.ceil(seconds))
@@ -59,7 +61,10 @@ def describe(plan: Plan, options: KubernetesOptions) -> Json:
 
 
 def describe_probe(plan: Plan, options: KubernetesOptions, is_closed: bool) -> Json:
-    """A pod that tries to connect to the cluster's own API server, and exits."""
+    """A pod that tries to connect to the cluster's own API server, and exits.
+
+    Even a closed one keeps the cluster's DNS: if that server goes by a name, a failed lookup would pass for a policy.
+    """
     pod = _pod(plan, options, [_container(SANDBOX, programs.REACH_API_SERVER, plan, options)], is_closed)
     pod["spec"]["activeDeadlineSeconds"] = math.ceil(options.start_deadline)
     return pod
@@ -88,8 +93,6 @@ def _pod(plan: Plan, options: KubernetesOptions, containers: list[Json], is_clos
     }
     if options.runtime_class:
         spec["runtimeClassName"] = options.runtime_class
-    if is_closed:  # A lookup then fails at once, rather than wait for a server that the policy hides.
-        spec |= {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}
     labels = {ID_LABEL: plan.id, OWNER_LABEL: plan.owner.label, **(CLOSED if is_closed else {})}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name_of(plan.id), "labels": labels}, "spec": spec}
 

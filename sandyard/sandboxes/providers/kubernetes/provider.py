@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _MEMORY_FOR_COMMANDS = 0.9
 _RELAY_TASKS = 2  # They run as the same user, so its rlimit counts them.
 _YOUNG = timedelta(minutes=15)
+_LIMITS: Enforcement = {"memory": "hard", "cpus": "hard", "pids": "watched", "disk": "watched"}
 
 _verifications: dict[tuple[object, ...], asyncio.Task[bool]] = {}
 
@@ -39,12 +40,12 @@ class KubernetesProvider(Provider):
     async def enforcement(self) -> Enforcement:
         cluster = await self._cluster()
         is_closed = not self.config.network.direct and await self._is_policy_enforced(cluster)
-        network: Enforcement = {"network": "hard" if is_closed else "none"}
-        return {"memory": "hard", "cpus": "hard", "pids": "watched", "disk": "watched", **network}
+        return {**_LIMITS, "network": "hard" if is_closed else "none"}
 
     async def probe(self) -> Enforcement:
+        """Unless this is the configured provider it only reads, and omits `network`, which takes pods to verify."""
         await self.list()
-        return await self.enforcement()
+        return await self.enforcement() if self.config.provider == self.name else {**_LIMITS}
 
     async def create(self, plan: Plan) -> Instance:
         cluster, limits, user = await self._cluster(), plan.config.limits, pod.user_of(plan.id)
