@@ -162,6 +162,23 @@ def test_changed_policy_is_refused(provider_with):
         portal.run(provider.enforcement())
 
 
+def with_token(tmp_path, token):
+    kubeconfig = tmp_path / "config"
+    kubeconfig.write_text(kubeconfig.read_text().replace('"not-a-token"', json.dumps(token)))
+
+
+def test_token_may_end_in_a_newline(provider_with, tmp_path):
+    with_token(tmp_path, "hidden\n")
+    assert portal.run(provider_with(lambda *_: page([])).list()) == []
+
+
+def test_token_of_two_lines_is_refused_and_not_quoted(provider_with, tmp_path):
+    with_token(tmp_path, "hidden\nhidden")
+    with pytest.raises(ProviderError, match="not one line") as caught:
+        portal.run(provider_with(None).list())
+    assert "hidden" not in str(caught.value)
+
+
 def test_unknown_context_is_named(provider_with):
     with pytest.raises(ProviderError, match=r"elsewhere.*`context`"):
         portal.run(provider_with(None, context="elsewhere").list())

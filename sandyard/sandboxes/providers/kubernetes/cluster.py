@@ -79,6 +79,10 @@ class Cluster:
         _, url, headers, _, _ = self._client.param_serialize(
             "GET", path, query_params=query, auth_settings=["BearerToken"]
         )
+        headers = {name: value.strip() for name, value in headers.items()}  # A token's file often ends in a newline.
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
+            # The HTTP library would refuse it too, with an error that quotes it.
+            raise FinalError("The cluster's token is not one line of ASCII. Mend it, or sign in to the cluster again")
         return url, headers
 
     async def _call(
