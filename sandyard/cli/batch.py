@@ -19,7 +19,8 @@ from sandyard.sandboxes.batch.feed import on_demand
 from sandyard.sandboxes.batch.results import Outcome
 from sandyard.sandboxes.batch.results_file import ResultsFile
 from sandyard.sandboxes.batch.runner import run_tasks
-from sandyard.sandboxes.batch.tasks import Task, count_tasks, read_stdin, read_tasks
+from sandyard.sandboxes.batch.tasks import Task, count_tasks, read_stdin, read_tasks, require_trusted
+from sandyard.sandboxes.mounts import require_out_of_reach
 
 
 def batch(
@@ -62,6 +63,9 @@ def batch(
         if resume and overwrite:
             raise ConfigError("--resume keeps earlier results and --overwrite drops them. Give only one.")
         path, can_collect = None if tasks_file == "-" else Path(tasks_file), artifacts is not None
+        if path:
+            require_trusted(path, config)
+        require_out_of_reach(out, config, f"The results file {out}", "a task could forge it or swap it for a link")
         total = count_tasks(path, can_collect) if path else None
         if out.is_file() and os.path.samestat(out.stat(), os.stat(path or 0)):
             raise ConfigError(f"{out} is the tasks file. Give --out another name.")

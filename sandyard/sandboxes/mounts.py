@@ -58,6 +58,13 @@ def prepare(config: Config) -> dict[str, Mount]:
     return real
 
 
+def require_out_of_reach(path: Path, config: Config, subject: str, risk: str) -> None:
+    """Raise `ConfigError` if a sandbox could change a file that the host is going to rely on."""
+    for point, mount in config.mounts.items():
+        if not mount.read_only and _reaches(mount.source.resolve(), path.absolute()):
+            raise ConfigError(f"{subject} is in the writable mount {point}, where {risk}. Keep it outside that folder.")
+
+
 async def verify(session: Session, mounts: Mapping[str, Mount]) -> None:
     """Raise `ProviderError` unless each mount is the host's folder, and readable."""
     seen = await session.channel.call("hello", {}, _SEEN, patience=FILE_PATIENCE_SECONDS)
@@ -117,9 +124,6 @@ def _refuse_planted_link(point: str, source: Path, writable: list[Path]) -> None
 
 
 def _refuse_exposure(point: str, mount: Mount, config: Config) -> None:
-    def reaches(path: Path) -> bool:
-        return any(step.parent.is_relative_to(mount.source) for step in _way_to(path))
-
     def holds(path: Path) -> bool:
         return Path(os.path.realpath(path)).is_relative_to(mount.source)
 
@@ -127,14 +131,23 @@ def _refuse_exposure(point: str, mount: Mount, config: Config) -> None:
     dotenv, state = paths.dotenv_file(), paths.state_folder()
     if dotenv.is_file() and holds(dotenv):
         raise ConfigError(f"{refusal} would show the sandbox {dotenv} and the secrets in it. {_USE_A_SUBFOLDER}")
-    if holds(state) or mount.source.is_relative_to(os.path.realpath(state)) or (reaches(state) and not mount.read_only):
+    if (
+        holds(state)
+        or mount.source.is_relative_to(os.path.realpath(state))
+        or (_reaches(mount.source, state) and not mount.read_only)
+    ):
         raise ConfigError(f"{refusal} overlaps Sandyard's state in {state}. {_USE_A_SUBFOLDER}, or set SANDYARD_HOME")
     for file in (paths.default_config_file(), dotenv, *config._files):
-        if not mount.read_only and reaches(file):
+        if not mount.read_only and _reaches(mount.source, file):
             raise ConfigError(
                 f"{refusal} would let the sandbox write {file}, and so choose the settings of the next sandbox. "
                 f"{_USE_A_SUBFOLDER}, or make it read_only"
             )
+
+
+def _reaches(real_folder: Path, path: Path) -> bool:
+    """Whether whoever can write in the folder can change `path`, or where it leads."""
+    return any(step.parent.is_relative_to(real_folder) for step in _way_to(path))
 
 
 def _way_to(path: Path, links_left: int = 40) -> list[Path]:

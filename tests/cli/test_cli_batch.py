@@ -212,3 +212,15 @@ def test_a_task_has_its_own_limits_and_its_own_artifacts(sandyard):
     assert [path.name for path in Path("artifacts").iterdir()] == [result["artifacts"]]
     assert Path("artifacts", result["artifacts"], "out/a").read_text() == "kept\n"
     assert list(result["uncollected"]) == ["absent"]
+
+
+@pytest.mark.parametrize(("tasks", "out"), [("data/tasks.jsonl", "results.jsonl"), ("tasks.jsonl", "data/link.jsonl")])
+def test_files_that_a_task_could_change_are_refused(sandyard, tasks, out):
+    write_tasks({"id": 1, "command": "true"})
+    Path("data").mkdir()
+    Path("data/tasks.jsonl").write_text(Path("tasks.jsonl").read_text())
+    Path("precious").write_text("kept")
+    Path("data/link.jsonl").symlink_to("../precious")
+    run = sandyard("batch", tasks, "--out", out, "--overwrite", "--data", "data")
+    assert (run.returncode, b"in the writable mount /data" in run.stderr) == (2, True)
+    assert Path("precious").read_text() == "kept"

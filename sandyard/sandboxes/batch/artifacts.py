@@ -13,7 +13,8 @@ from sandyard.sandboxes import portal
 from sandyard.sandboxes.batch.results import TaskId
 from sandyard.sandboxes.batch.tasks import Task
 from sandyard.sandboxes.config import Config
-from sandyard.sandboxes.errors import ConfigError, SandyardError
+from sandyard.sandboxes.errors import SandyardError
+from sandyard.sandboxes.mounts import require_out_of_reach
 from sandyard.sandboxes.sandbox import Sandbox
 from sandyard.sandboxes.units import format_size
 
@@ -24,13 +25,9 @@ _TOO_LARGE = f"A task may collect at most {format_size(MAX_TASK_BYTES)}. Write l
 
 def prepare_root(folder: Path, config: Config) -> Path:
     """Create the folder of all artifacts, which no sandbox may be able to write to, and return its real path."""
-    root = folder.expanduser().resolve()
-    for point, mount in config.mounts.items():
-        if not mount.read_only and root.is_relative_to(mount.source.resolve()):
-            raise ConfigError(
-                f"The artifacts folder {folder} is in the writable mount {point}, where one task could change "
-                "another's files. Choose a folder outside it."
-            )
+    folder = folder.expanduser()
+    require_out_of_reach(folder / "task", config, f"The artifacts folder {folder}", "one task could change another's")
+    root = folder.resolve()
     root.mkdir(parents=True, exist_ok=True)
     return root
 

@@ -14,8 +14,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from sandyard.sandboxes.batch.results import TaskId
-from sandyard.sandboxes.config import Limits
+from sandyard.sandboxes.config import Config, Limits
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.mounts import require_out_of_reach
 from sandyard.sandboxes.units import format_size, parse_duration
 
 MAX_LINE_BYTES = 16 * 1024**2
@@ -35,6 +36,11 @@ class Task:
     timeout: float | None = None
     limits: Limits | None = None
     collect: tuple[str, ...] = ()
+
+
+def require_trusted(path: Path, config: Config) -> None:
+    """The file is read as the batch runs, and a task chooses its own limits."""
+    require_out_of_reach(path, config, f"The tasks file {path}", "a task could add tasks")
 
 
 def count_tasks(path: Path, can_collect: bool = False) -> int:

@@ -1,5 +1,6 @@
 """Calls to one namespace of a cluster, through the official client. Each has a deadline, and none blocks the loop.
 
+The deadline does not cover a sign-in program that the kubeconfig names, which the client waits for without one.
 Objects stay plain JSON, since the client's models take seconds to import.
 """
 
