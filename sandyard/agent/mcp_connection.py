@@ -22,7 +22,7 @@ from pydantic import AnyUrl
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.agent_settings import McpServer
-from sandyard.sandboxes.config_sources import read_dotenv
+from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import ConfigError, SandyardError
 
 T = TypeVar("T")
@@ -163,7 +163,7 @@ def _filled(values: Mapping[str, str]) -> dict[str, str]:
     """Replace each `${NAME}`, so that secrets can stay out of the configuration file."""
 
     def look_up(match: re.Match[str]) -> str:
-        if value := os.environ.get(match[1]) or read_dotenv().get(match[1]):
+        if value := read_variable(match[1]):
             return value
         raise ConfigError(f"{match[1]} is not set. Set it in the environment or in .env")
 

@@ -1,6 +1,5 @@
 """From the name of a model to LangChain's client for it."""
 
-import os
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,7 +9,7 @@ from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
 
 from sandyard.sandboxes.agent_settings import AgentSettings
-from sandyard.sandboxes.config_sources import read_dotenv
+from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import ConfigError
 
 _RETRIES = 6  # The clients back off by themselves, and heed Retry-After.
@@ -41,7 +40,7 @@ def load_model(model: str | BaseChatModel | None, settings: AgentSettings) -> Ba
     is_configured_provider = (settings.model or name).startswith(f"{provider}:")
     variable = (is_configured_provider and settings.api_key_env) or _KEY_VARIABLES.get(provider)
     options: dict[str, Any] = {"api_key": _require_key(variable, name), "max_retries": _RETRIES} if variable else {}
-    if base_url := _variable(f"{provider.upper()}_BASE_URL"):
+    if base_url := read_variable(f"{provider.upper()}_BASE_URL").strip():
         _check_url(f"{provider.upper()}_BASE_URL", base_url)
         options["base_url"] = base_url
         if provider == "openai":
@@ -79,12 +78,8 @@ def _check_url(setting: str, url: str) -> None:
 
 
 def _require_key(variable: str, model: str) -> str:
-    if not (key := _variable(variable)):
+    if not (key := read_variable(variable).strip()):
         raise ConfigError(f"agent.model: {model} needs a key. Set {variable} in the environment or in .env")
     if not (key.isascii() and key.isprintable()):  # The client's own error would quote it.
         raise ConfigError(f"agent.model: {variable} holds a line break or a character outside ASCII. Set it again")
     return key
-
-
-def _variable(name: str) -> str:
-    return (os.environ.get(name) or read_dotenv().get(name) or "").strip()

@@ -9,13 +9,13 @@ from deepagents.backends.protocol import BackendProtocol, GlobResult, GrepResult
 from sandyard.backends.host import MountBackend
 from sandyard.backends.sandbox import SandboxBackend
 from sandyard.backends.scopes import Scope, SharedScope, ThreadScope, open_mounts
-from sandyard.backends.services import FileService, RoutedFiles, normalise
+from sandyard.backends.services import FileService, RoutedFiles
 from sandyard.backends.third_party import ThirdPartyBackend, ThirdPartyScope, applicable_config
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError
-from sandyard.sandboxes.guest.nesting import innermost
+from sandyard.sandboxes.guest.nesting import innermost, normalise
 from sandyard.sandboxes.sandbox import Sandbox
 
 

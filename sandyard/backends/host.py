@@ -3,9 +3,10 @@
 import os
 
 from sandyard.backends.scopes import Scope
-from sandyard.backends.services import FileService, HostFiles, normalise
+from sandyard.backends.services import FileService, HostFiles
 from sandyard.backends.tools import FileTools
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.guest.nesting import normalise
 from sandyard.sandboxes.guest.tree import Tree
 
 

@@ -9,12 +9,13 @@ from deepagents.backends.sandbox import BaseSandbox
 from pydantic import TypeAdapter
 
 from sandyard.backends.scopes import Scope, SharedScope, Tenant
-from sandyard.backends.services import FileService, GuestFiles, normalise
+from sandyard.backends.services import FileService, GuestFiles
 from sandyard.backends.tools import FAILURES, FileTools, explain
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.commands import run_command
 from sandyard.sandboxes.errors import SandyardError
+from sandyard.sandboxes.guest.nesting import normalise
 from sandyard.sandboxes.guest.search import SYSTEM_FOLDERS
 from sandyard.sandboxes.limits import explain_limit, explain_truncation
 from sandyard.sandboxes.portal import blocking, on_loop

@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import io
-import posixpath
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -130,10 +129,6 @@ class RoutedFiles:
                     result["rows"] = [(point + path, *rest) for path, *rest in result["rows"]]
                 return result, output
         return await self._guest.call(operation, arguments, reply, data)
-
-
-def normalise(path: str) -> str:
-    return posixpath.normpath("/" + path.lstrip("/"))
 
 
 def merge(parts: list[Found[Row]], max_count: int | None = None) -> Found[Row]:

@@ -13,12 +13,13 @@ from pydantic import Field, TypeAdapter
 from sandyard.backends.one_shot_guest import OneShotGuest
 from sandyard.backends.sandbox import SandboxBackend, failed_execution
 from sandyard.backends.scopes import open_mounts
-from sandyard.backends.services import FileService, RoutedFiles, call_in_memory, normalise
+from sandyard.backends.services import FileService, RoutedFiles, call_in_memory
 from sandyard.backends.tools import FAILURES, explain
 from sandyard.sandboxes import mounts
 from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarning
+from sandyard.sandboxes.guest.nesting import normalise
 from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.sandbox import Sandbox
 from sandyard.sandboxes.sync.mirror import Mirror

@@ -25,9 +25,10 @@ from deepagents.backends.protocol import (
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from sandyard.backends.services import Count, FileService, Found, Row, merge, normalise
+from sandyard.backends.services import Count, FileService, Found, Row, merge
 from sandyard.sandboxes.channel import NOTHING
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError
+from sandyard.sandboxes.guest.nesting import normalise
 from sandyard.sandboxes.guest.text import MAX_PAGE
 from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.transfer import MAX_READ

@@ -28,7 +28,7 @@ class Layer(NamedTuple):
 
 def read_layers(settings: type[BaseSettings], path: str | os.PathLike[str] | None) -> tuple[Path, list[Layer]]:
     """Return the file that was looked for, and the layers, weakest first."""
-    dotenv = read_dotenv()
+    dotenv = _read_dotenv()
     if dotenv.get("SANDYARD_HOME") and not os.environ.get("SANDYARD_HOME"):
         raise ConfigError(f"{paths.dotenv_file()}: SANDYARD_HOME has no effect here. Set it in the environment")
     named = path or os.environ.get("SANDYARD_CONFIG") or dotenv.get("SANDYARD_CONFIG")
@@ -41,7 +41,12 @@ def read_layers(settings: type[BaseSettings], path: str | os.PathLike[str] | Non
     return file, layers
 
 
-def read_dotenv() -> dict[str, str | None]:
+def read_variable(name: str) -> str:
+    """A variable's value from the environment, or else from `.env`. It is empty if neither has one."""
+    return os.environ.get(name) or _read_dotenv().get(name) or ""
+
+
+def _read_dotenv() -> dict[str, str | None]:
     file = paths.dotenv_file()
     try:
         return dotenv_values(file, encoding="utf-8-sig") if file.is_file() else {}

@@ -145,7 +145,7 @@ async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | Non
         "in_memory": [],
         **instance.guest_settings,
     }
-    if plan.config.network.allow or plan.config.secrets:
+    if plan.config._allowed_hosts():
         from sandyard.sandboxes.network.gateway import bypassed_hosts
 
         settings["no_proxy"] = bypassed_hosts(plan.config)

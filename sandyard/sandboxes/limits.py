@@ -10,6 +10,8 @@ from sandyard.sandboxes.providers.base import Enforcement, Provider
 from sandyard.sandboxes.results import Result
 from sandyard.sandboxes.units import format_size
 
+_MEMORY_FOR_COMMANDS = 0.9
+
 
 class Limited(Protocol):
     @property
@@ -43,6 +45,15 @@ def require_enforceable(config: Config, provider: Provider, enforcement: Enforce
 def root_size_in_memory(config: Config) -> int:
     """Files in RAM count as memory, so a root held there gets at most half of it."""
     return min(config.limits.disk, config.limits.memory // 2)
+
+
+def watching_early(config: Config) -> dict[str, object]:
+    """Guest settings for a place that may end the whole sandbox when its memory runs out: the guest steps in first.
+
+    Some vendors do that, and so does the kubelet on cgroup v2.
+    """
+    limits = {**config.limits.model_dump(), "memory": int(config.limits.memory * _MEMORY_FOR_COMMANDS)}
+    return {"enforce": ["memory", "pids", "disk"], "limits": limits}
 
 
 def explain_limit(result: Result, box: Limited, timeout: float | None = None) -> str | None:

@@ -19,7 +19,7 @@ from sandyard.sandboxes.channel import NOTHING, Channel, OnData
 from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.guest.frames import FILE_WORKERS
-from sandyard.sandboxes.guest.nesting import innermost, is_within
+from sandyard.sandboxes.guest.nesting import innermost, is_within, normalise
 from sandyard.sandboxes.providers.base import Enforcement, Instance
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Session:
         self._mirror = self._mirror_of(mounts) if config.mounts and not instance.binds_mounts else None
         self._last_sync: asyncio.Task[None] | None = None
         _open_sessions.add(self)
-        if config.network.allow or config.secrets:
+        if config._allowed_hosts():
             from sandyard.sandboxes.network.gateway import open_gateway
 
             open_gateway(self)
@@ -233,7 +233,7 @@ class Session:
 
     def _may_change_mount(self, path: str) -> bool:
         """Raises `OSError` for a path in a read-only mount, where modes alone would let the owner do too much."""
-        normal = posixpath.normpath("/" + path.lstrip("/"))
+        normal = normalise(path)
         around = innermost(self.config.mounts, normal)
         if around and self.config.mounts[around].read_only:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)

@@ -1,12 +1,12 @@
 """The kinds of value that settings take, each with its check."""
 
 import os
-import posixpath
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
+from sandyard.sandboxes.guest.nesting import normalise
 from sandyard.sandboxes.units import parse_duration, parse_size
 
 
@@ -19,7 +19,7 @@ def _without_nul(text: str) -> str:
 def _absolute(path: str) -> str:
     if not path.startswith("/"):
         raise ValueError(f'{path!r} must be an absolute path inside the sandbox, such as "/data"')
-    return posixpath.normpath("/" + _without_nul(path).lstrip("/"))
+    return normalise(_without_nul(path))
 
 
 def _variable_name(name: str) -> str:

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from sandyard import Mount
 from sandyard.backends import HostBackend, SandboxBackend, create_backend
-from sandyard.backends.services import merge, normalise
+from sandyard.backends.services import merge
 from sandyard.sandboxes.guest import search
-from sandyard.sandboxes.guest.nesting import innermost
+from sandyard.sandboxes.guest.nesting import innermost, normalise
 
 STEPS = st.lists(st.sampled_from(["data", "database", "raw", "..", ".", "", "v1..2"]), max_size=6)
 POINTS = ["/data", "/data/raw", "/data/raw/data"]

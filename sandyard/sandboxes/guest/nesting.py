@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import posixpath
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
+
+
+def normalise(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import os
 import re
 import ssl
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ import certifi
 
 from sandyard.sandboxes import state
 from sandyard.sandboxes.config import Config, Secret
-from sandyard.sandboxes.config_sources import read_dotenv
+from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.network.authority import Authority
 from sandyard.sandboxes.network.hosts import HostPattern, Hosts
@@ -121,7 +120,7 @@ def _hold(name: str, secret: Secret) -> _Held:
 
 
 def _read(name: str, variable: str) -> bytes:
-    value = (os.environ.get(variable) or read_dotenv().get(variable) or "").strip()
+    value = read_variable(variable).strip()
     if not value:
         # Many tokens would pass for a name, and one may have been written here by mistake.
         shown = variable if _USUAL_NAME.fullmatch(variable) else "the variable that from_env names"

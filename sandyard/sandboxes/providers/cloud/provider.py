@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar
@@ -10,8 +9,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from sandyard.sandboxes import bootstrap, portal
-from sandyard.sandboxes.config_sources import read_dotenv
+from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import FinalError, ProviderError
+from sandyard.sandboxes.limits import watching_early
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
 from sandyard.sandboxes.providers.cloud.calls import ATTEMPTS, Caller, GoneError
@@ -21,9 +21,6 @@ from sandyard.sandboxes.values import Duration, Text
 
 _OURS = {"sandyard": "1"}
 _ID, _OWNER, _EXPIRES = "sandyard_id", "sandyard_owner", "sandyard_expires"
-
-# A vendor may end the whole machine when its memory runs out, so the guest steps in just before.
-_MEMORY_FOR_COMMANDS = 0.9
 
 
 class CloudProvider(Provider):
@@ -56,12 +53,7 @@ class CloudProvider(Provider):
         caller = await self._caller()
         machine = await self._create_machine(caller, self._order(plan))
         instance = CloudInstance(caller, machine, self.options.lease)
-        limits = plan.config.limits
-        instance.guest_settings = {
-            "listen": f"\0{_token(plan.id)}",
-            "enforce": ["memory", "pids", "disk"],
-            "limits": {**limits.model_dump(), "memory": int(limits.memory * _MEMORY_FOR_COMMANDS)},
-        }
+        instance.guest_settings = {"listen": f"\0{_token(plan.id)}", **watching_early(plan.config)}
         instance.address = {"machine": machine.id, "expires": plan.expires}
         try:
             await instance.open("start", *bootstrap.PYTHON_ARGUMENTS, renews=True)
@@ -113,7 +105,7 @@ class CloudProvider(Provider):
     def _key(self, variable: str, option: str) -> str:
         if given := getattr(self.options, option):
             return str(given.get_secret_value())
-        return os.environ.get(variable) or read_dotenv().get(variable) or ""
+        return read_variable(variable)
 
     def _order(self, plan: Plan) -> Order:
         labels = {**self.options.labels, **_OURS, _ID: plan.id, _OWNER: plan.owner.label}

@@ -15,8 +15,8 @@ FOLDER = "/.sandyard"
 
 # All that the guest imports, at its start or later.
 MODULES = """__future__ _blake2 _socket binascii collections contextlib ctypes encodings.ascii encodings.idna
-encodings.utf_8 encodings.utf_8_sig errno fcntl fnmatch functools itertools json marshal os queue re resource select
-signal socket stat struct tarfile termios threading time""".split()  # noqa: SIM905
+encodings.utf_8 encodings.utf_8_sig errno fcntl fnmatch functools itertools json marshal os posixpath queue re
+resource select signal socket stat struct tarfile termios threading time""".split()  # noqa: SIM905
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import FinalError, ProviderUnavailableError
+from sandyard.sandboxes.limits import watching_early
 from sandyard.sandboxes.providers import relay
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
 from sandyard.sandboxes.providers.kubernetes import lifecycle, pod, policy, programs, status
@@ -19,8 +20,6 @@ from sandyard.sandboxes.providers.kubernetes.options import KubernetesOptions
 if TYPE_CHECKING:
     from sandyard.sandboxes.providers.kubernetes.cluster import Cluster
 
-# On cgroup v2 the kubelet has the whole container killed when its memory runs out, so the guest steps in just before.
-_MEMORY_FOR_COMMANDS = 0.9
 _RELAY_TASKS = 2  # They run as the same user, so its rlimit counts them.
 _YOUNG = timedelta(minutes=15)
 _LIMITS: Enforcement = {"memory": "hard", "cpus": "hard", "pids": "watched", "disk": "watched"}
@@ -48,7 +47,7 @@ class KubernetesProvider(Provider):
         return await self.enforcement() if self.config.provider == self.name else {**_LIMITS}
 
     async def create(self, plan: Plan) -> Instance:
-        cluster, limits, user = await self._cluster(), plan.config.limits, pod.user_of(plan.id)
+        cluster, user = await self._cluster(), pod.user_of(plan.id)
         if not plan.config.network.direct:
             await policy.apply(cluster)
         async with lifecycle.created(cluster, pod.describe(plan, self.options)) as name:
@@ -58,8 +57,7 @@ class KubernetesProvider(Provider):
         instance.guest_settings = {
             "user": f"{user}:{user}",
             "listen": f"\0{programs.DOORWAY}",
-            "enforce": ["memory", "pids", "disk"],
-            "limits": {**limits.model_dump(), "memory": int(limits.memory * _MEMORY_FOR_COMMANDS)},
+            **watching_early(plan.config),
             "tasks_outside": _RELAY_TASKS,
             "volumes": [] if self.options.writable_root else pod.own_folders(plan),
         }
