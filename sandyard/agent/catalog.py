@@ -6,8 +6,9 @@ from typing import Any
 from langgraph.store.base import BaseStore
 from pydantic import BaseModel
 
-from sandyard.sandboxes import snapshots, state
-from sandyard.sandboxes.threads import SavedFiles
+from sandyard.sandboxes import state
+from sandyard.sandboxes.persistence import snapshots
+from sandyard.sandboxes.persistence.threads import SavedFiles
 
 _NAMESPACE = ("sandyard", "conversations")
 _PAGE = 500

@@ -12,9 +12,10 @@ from sandyard.agent import catalog, history
 from sandyard.agent.rewind import KEPT_DAYS, KEPT_TURNS, latest_sandbox
 from sandyard.agent.scope import destroy_forks
 from sandyard.agent.storage import Storage
-from sandyard.sandboxes import portal, snapshots, state, threads
+from sandyard.sandboxes import portal, state
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, SandyardError
+from sandyard.sandboxes.persistence import snapshots, threads
 
 _MAX_NAME = 128
 

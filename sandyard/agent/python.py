@@ -11,7 +11,7 @@ from sandyard.backends.scopes import Scope
 from sandyard.backends.tools import explain
 from sandyard.sandboxes.errors import SandyardError
 from sandyard.sandboxes.limits import explain_truncation
-from sandyard.sandboxes.python import explain_python_limit, run_python
+from sandyard.sandboxes.python.calls import explain_python_limit, run_python
 from sandyard.sandboxes.sandbox import Sandbox
 
 PYTHON = "python"

@@ -15,7 +15,7 @@ from sandyard.agent.storage import Storage
 from sandyard.sandboxes import portal, state
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarning
-from sandyard.sandboxes.threads import ThreadSandbox
+from sandyard.sandboxes.persistence.threads import ThreadSandbox
 
 T = TypeVar("T")
 

@@ -20,9 +20,10 @@ from typing import Any, ClassVar
 from deepagents.backends.protocol import SandboxBackendProtocol
 
 from sandyard.backends.sandbox import SandboxBackend
-from sandyard.sandboxes import named, paths, portal
+from sandyard.sandboxes import paths, portal
 from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.persistence import named
 from sandyard.sandboxes.sandbox import Sandbox
 
 

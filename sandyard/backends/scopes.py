@@ -15,8 +15,8 @@ from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError
 from sandyard.sandboxes.guest.tree import Tree
+from sandyard.sandboxes.persistence.threads import CLOSED, ThreadSandbox
 from sandyard.sandboxes.sandbox import Sandbox
-from sandyard.sandboxes.threads import CLOSED, ThreadSandbox
 
 _IDLE_CONNECTION_SECONDS = 300
 

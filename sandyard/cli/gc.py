@@ -2,7 +2,8 @@
 
 from sandyard import Config
 from sandyard.cli.messages import reporting_failures, show
-from sandyard.sandboxes import inventory, portal
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.persistence import inventory
 
 
 def gc() -> None:

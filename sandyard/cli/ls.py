@@ -10,7 +10,8 @@ import typer
 from sandyard import Config
 from sandyard.cli.messages import reporting_failures, show
 from sandyard.cli.times import rough_duration
-from sandyard.sandboxes import inventory, portal
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.persistence import inventory
 
 _HEADINGS = ("NAME", "ID", "PROVIDER", "AGE", "ENDS")
 

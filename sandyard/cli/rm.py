@@ -6,7 +6,8 @@ import typer
 
 from sandyard import SandyardError
 from sandyard.cli.messages import reporting_failures, say
-from sandyard.sandboxes import named, portal
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.persistence import named
 
 
 def rm(names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The sandboxes' names.")]) -> None:

@@ -15,7 +15,7 @@ from sandyard.mcp_server.results import answer, failure
 from sandyard.mcp_server.scope import ConnectionScope
 from sandyard.sandboxes.limits import explain_truncation
 from sandyard.sandboxes.portal import on_loop
-from sandyard.sandboxes.python import explain_python_limit, run_python
+from sandyard.sandboxes.python.calls import explain_python_limit, run_python
 
 # By content, since a model's server refuses the whole conversation for an image that is not what it is said to be.
 _IMAGE_START = re.compile(

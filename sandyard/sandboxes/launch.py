@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import TypeAdapter
 
-from sandyard.sandboxes import bootstrap, limits, mounts, portal, setup, snapshots
+from sandyard.sandboxes import bootstrap, limits, mounts, portal
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, FinalError, ProviderError, SandboxLostError, SandyardError
 from sandyard.sandboxes.owner import Owner
+from sandyard.sandboxes.persistence import setup, snapshots
 from sandyard.sandboxes.providers.base import Plan, Provider
 from sandyard.sandboxes.providers.registry import first_available
 from sandyard.sandboxes.session import Session

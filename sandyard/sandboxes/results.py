@@ -29,7 +29,7 @@ class Result:
     """From `python`: whether the session lost its variables, in this call or since the one before."""
 
     def _repr_html_(self) -> str:
-        from sandyard.sandboxes.notebook import as_html
+        from sandyard.sandboxes.python.notebook import as_html
 
         return as_html(self)
 

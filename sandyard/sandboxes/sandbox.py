@@ -8,17 +8,18 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
-from sandyard.sandboxes import named, portal, snapshots, transfer
+from sandyard.sandboxes import portal, transfer
 from sandyard.sandboxes.channel import NOTHING
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.commands import Command, Input, checked_duration, describe, run_command
 from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.launch import launch
+from sandyard.sandboxes.persistence import named, snapshots
+from sandyard.sandboxes.persistence.snapshots import Snapshot
 from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.process import Process, checked_size
 from sandyard.sandboxes.results import Chunk, Result
 from sandyard.sandboxes.session import RemotePath, Session, once
-from sandyard.sandboxes.snapshots import Snapshot
 from sandyard.sandboxes.units import parse_size
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ class Sandbox(Closing):
         A timeout or a cancellation interrupts the code and kills the processes that it started. The variables are
         kept unless the result says `restarted`.
         """
-        from sandyard.sandboxes.python import run_python
+        from sandyard.sandboxes.python.calls import run_python
 
         return await run_python(self._session, code, timeout)
 

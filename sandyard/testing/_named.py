@@ -12,7 +12,8 @@ from typing import Any
 import pytest
 
 from sandyard import Config, ConfigError, Sandbox, SandboxLostError, SandyardError
-from sandyard.sandboxes import named, paths, portal
+from sandyard.sandboxes import paths, portal
+from sandyard.sandboxes.persistence import named
 from sandyard.sandboxes.providers import Provider
 from sandyard.sandboxes.session import Session
 from sandyard.testing._fixtures import Cases

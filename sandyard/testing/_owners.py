@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from sandyard import Config
-from sandyard.sandboxes import named, portal, session
+from sandyard.sandboxes import portal, session
+from sandyard.sandboxes.persistence import named
 from sandyard.sandboxes.providers import Provider
 from sandyard.testing._probes import PATIENCE, promptly
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandyard import Config, ConfigError, ProviderError, Sandbox, SandboxLostError, SandyardWarning, Snapshot
-from sandyard.sandboxes import setup
+from sandyard.sandboxes.persistence import setup
 from sandyard.sandboxes.providers import Provider
 from sandyard.sandboxes.pumps import WriteBehind
 from sandyard.testing._commands import MIB, host_grows_by_under

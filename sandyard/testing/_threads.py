@@ -13,7 +13,8 @@ from langgraph.types import Command
 
 from sandyard import Config, Mount, ProviderError
 from sandyard.backends import create_backend
-from sandyard.sandboxes import audit, named, portal, session
+from sandyard.sandboxes import audit, portal, session
+from sandyard.sandboxes.persistence import named
 from sandyard.sandboxes.providers import Instance, Provider
 from sandyard.testing._agent import GO, ScriptedModel, ToolCall, checkpoints_in, converse, on_thread, shell
 from sandyard.testing._fixtures import Backend

@@ -6,7 +6,8 @@ from langgraph.types import Command
 from stand_ins.model import call, last_result
 
 from sandyard import ConfigError, Snapshot
-from sandyard.sandboxes import named, portal
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.persistence import named
 
 pytestmark = pytest.mark.local
 

@@ -5,7 +5,8 @@ import time
 import pytest
 from agent_runs import agent, answer, delegate, shell, subagent
 
-from sandyard.sandboxes import named, portal
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.persistence import named
 
 pytestmark = pytest.mark.local
 

@@ -26,8 +26,9 @@ from sandyard.agent.conversations import Conversations, check_name
 from sandyard.agent.memory import memory_backend
 from sandyard.agent.storage import open_storage
 from sandyard.cli.conversations import app
-from sandyard.sandboxes import named, portal, snapshots
+from sandyard.sandboxes import portal
 from sandyard.sandboxes.agent_settings import AgentSettings
+from sandyard.sandboxes.persistence import named, snapshots
 
 pytestmark = pytest.mark.local
 

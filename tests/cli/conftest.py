@@ -15,7 +15,8 @@ from typing import Any
 import pytest
 
 from sandyard import Sandbox, SandyardError
-from sandyard.sandboxes import named, portal
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.persistence import named
 
 PATIENCE = 60
 

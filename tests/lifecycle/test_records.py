@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from sandyard import Config, Mount, ProviderError, Sandbox, SandyardError, SandyardWarning
-from sandyard.sandboxes import named, portal, threads
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.persistence import named, threads
+from sandyard.sandboxes.persistence.threads import ThreadSandbox
 from sandyard.sandboxes.providers import load_provider
-from sandyard.sandboxes.threads import ThreadSandbox
 from sandyard.testing._owners import state_in
 
 RECORD = """{

@@ -9,11 +9,12 @@ import pytest
 
 from sandyard import Config, Sandbox, SandboxManager
 from sandyard.backends import create_backend
-from sandyard.sandboxes import named, portal
+from sandyard.sandboxes import portal
 from sandyard.sandboxes.channel import Channel
 from sandyard.sandboxes.guest import frames
 from sandyard.sandboxes.guest.frames import CONNECTED, DATA, HALF_CLOSED, MAX_TUNNELS, REPLY, STDERR, encode
 from sandyard.sandboxes.network.gateway import Gateway, bypassed_hosts
+from sandyard.sandboxes.persistence import named
 from sandyard.testing._agent import GO, ScriptedModel, on_thread, shell
 from sandyard.testing._probes import PATIENCE, eventually, output_of, python
 

@@ -17,7 +17,7 @@ from sandyard.agent.prompt import describe_sandbox
 from sandyard.sandboxes import launch, portal
 from sandyard.sandboxes.network.authority import Authority
 from sandyard.sandboxes.network.secrets import MAX_USES, MAX_VALUE, Vault, placeholder
-from sandyard.sandboxes.threads import ThreadSandbox
+from sandyard.sandboxes.persistence.threads import ThreadSandbox
 from sandyard.testing._owners import state_in
 from sandyard.testing._probes import output_of, python
 from sandyard.testing._secrets import fetch, files_holding, recording, trusted_by_the_host

@@ -11,8 +11,8 @@ import pytest
 from sandyard import ConfigError, Result, Sandbox
 from sandyard.sandboxes import audit
 from sandyard.sandboxes.batch.results import result_line
-from sandyard.sandboxes.python import MAX_CODE, unpack
-from sandyard.sandboxes.python_program import LENGTH, MAX_FIGURE_BYTES, MAX_FIGURES
+from sandyard.sandboxes.python.calls import MAX_CODE, unpack
+from sandyard.sandboxes.python.program import LENGTH, MAX_FIGURE_BYTES, MAX_FIGURES
 from sandyard.testing._probes import eventually, exists, in_background
 from sandyard.testing._python import has_ended
 

@@ -16,10 +16,10 @@ from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError
 from sandyard.sandboxes.launch import closed_on_failure, launch, open_vault
+from sandyard.sandboxes.persistence.snapshots import Snapshot
 from sandyard.sandboxes.providers.base import Instance, Provider
 from sandyard.sandboxes.providers.registry import load_provider, provider_class, without_keys
 from sandyard.sandboxes.session import Session
-from sandyard.sandboxes.snapshots import Snapshot
 from sandyard.sandboxes.sync import ledger
 
 DEFAULT_TTL = 86400.0

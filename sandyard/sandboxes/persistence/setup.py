@@ -7,10 +7,11 @@ from contextlib import AsyncExitStack, contextmanager
 
 from pydantic import TypeAdapter
 
-from sandyard.sandboxes import portal, snapshots, state
+from sandyard.sandboxes import portal, state
 from sandyard.sandboxes.commands import run_command
 from sandyard.sandboxes.errors import ProviderError, SandboxLostError, SandyardWarning, SetupError
 from sandyard.sandboxes.limits import explain_limit
+from sandyard.sandboxes.persistence import snapshots
 from sandyard.sandboxes.providers.registry import without_keys
 from sandyard.sandboxes.session import Session
 

@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter
 
-from sandyard.sandboxes import python_program
 from sandyard.sandboxes.commands import Exit, Transcript, checked_duration, kept_in_guest, logged
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.guest.frames import MAX_REPLY
 from sandyard.sandboxes.limits import Limited, explain_limit
-from sandyard.sandboxes.python_program import INTERRUPT, LENGTH, MAX_FIGURE_BYTES, MAX_FIGURES
+from sandyard.sandboxes.python import program
+from sandyard.sandboxes.python.program import INTERRUPT, LENGTH, MAX_FIGURE_BYTES, MAX_FIGURES
 from sandyard.sandboxes.results import Result
 from sandyard.sandboxes.session import Session
 
@@ -117,4 +117,4 @@ def unpack(answer: str, max_value: int) -> tuple[str | None, tuple[bytes, ...]]:
 
 @functools.cache
 def _program() -> str:
-    return inspect.getsource(python_program)
+    return inspect.getsource(program)

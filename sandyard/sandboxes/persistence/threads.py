@@ -12,12 +12,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from sandyard.sandboxes import named, portal, snapshots, state
+from sandyard.sandboxes import portal, state
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.description import describe_loss
 from sandyard.sandboxes.errors import ConfigError, SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.launch import retried
 from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER
+from sandyard.sandboxes.persistence import named, snapshots
 from sandyard.sandboxes.providers.registry import without_keys
 from sandyard.sandboxes.session import Session
 

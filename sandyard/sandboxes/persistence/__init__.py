@@ -1,0 +1,1 @@
+"""What outlasts a process: named sandboxes, those of conversation threads, snapshots and cached setups."""
