@@ -10,33 +10,14 @@ from sandyard.cli.messages import reporting_failures
 from sandyard.cli.streams import reserved_stdout
 
 
-def acp(
-    model: agent_options.ModelOption = None,
-    provider: options.ProviderOption = None,
-    image: options.ImageOption = None,
-    data: options.DataOption = None,
-    mounts: options.MountOption = None,
-    timeout: options.TimeoutOption = None,
-    memory: options.MemoryOption = None,
-    allow: options.AllowOption = None,
-    config_file: options.ConfigOption = None,
-) -> None:
+@options.spreading_flags
+def acp(model: agent_options.ModelOption = None, *, flags: options.SandboxFlags) -> None:
     """Serve the agent to an editor.
 
     The editor starts this command, and speaks the Agent Client Protocol on its standard input and output.
     """
     with reporting_failures():
-        config = options.load_config(
-            config_file,
-            model=model,
-            provider=provider,
-            image=image,
-            data=data,
-            mounts=mounts,
-            timeout=timeout,
-            memory=memory,
-            allow=allow,
-        )
+        config = options.overlay_flag(flags.load_config(), "agent.model", model)
         if not all(stat.S_IFMT(os.fstat(stream).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK) for stream in (0, 1)):
             raise ConfigError("acp talks to an editor through pipes. Have the editor start it, or use `sandyard chat`.")
         try:

@@ -9,45 +9,22 @@ from sandyard.cli import agent_options, options
 from sandyard.cli.messages import reporting_failures
 
 
+@options.spreading_flags
 def agent(
     task: Annotated[str | None, typer.Argument(metavar="TASK", help="What the agent should do.")] = None,
-    model: agent_options.ModelOption = None,
-    conversation: agent_options.ConversationOption = None,
     approve: Annotated[bool, typer.Option("--approve", help="Run the calls that wait, and go on.")] = False,
     reject: Annotated[bool, typer.Option("--reject", help="Refuse the calls that wait, and go on.")] = False,
-    provider: options.ProviderOption = None,
-    image: options.ImageOption = None,
-    data: options.DataOption = None,
-    mounts: options.MountOption = None,
-    timeout: options.TimeoutOption = None,
-    memory: options.MemoryOption = None,
-    allow: options.AllowOption = None,
-    debug: agent_options.DebugOption = False,
-    as_json: agent_options.JsonEventsOption = False,
-    config_file: options.ConfigOption = None,
+    *,
+    flags: agent_options.AgentFlags,
 ) -> None:
     """Give a task to an agent that works in a sandbox.
 
     Exits 0 when it is done, 1 on a failure, 3 when a call waits for approval, 4 at max_steps or max_time.
     """
-    flags = agent_options.AgentFlags(
-        model=model,
-        conversation=conversation,
-        provider=provider,
-        image=image,
-        data=data,
-        mounts=mounts,
-        timeout=timeout,
-        memory=memory,
-        allow=allow,
-        debug=debug,
-        as_json=as_json,
-        config_file=config_file,
-    )
     with reporting_failures():
         if [task is not None, approve, reject].count(True) != 1 or (task is not None and not task.strip()):
             raise ConfigError("Give one of a TASK, --approve and --reject, as in: sandyard agent 'Sum /data/a.csv'")
-        if task is None and conversation is None:
+        if task is None and flags.conversation is None:
             raise ConfigError("Say which conversation to go on with: add --conversation NAME.")
 
         from sandyard.agent.turns import APPROVE, rejection

@@ -23,6 +23,7 @@ from sandyard.sandboxes.batch.tasks import Task, count_tasks, read_stdin, read_t
 from sandyard.sandboxes.mounts import require_out_of_reach
 
 
+@options.spreading_flags
 def batch(
     tasks_file: Annotated[str, typer.Argument(metavar="TASKS.jsonl", help="One JSON task on each line; - for stdin.")],
     out: Annotated[Path, typer.Option("--out", metavar="RESULTS.jsonl", help="Where to write the results.")],
@@ -32,14 +33,8 @@ def batch(
     artifacts: Annotated[
         Path | None, typer.Option("--artifacts", metavar="DIR", help='Where to put the files that tasks "collect".')
     ] = None,
-    provider: options.ProviderOption = None,
-    image: options.ImageOption = None,
-    data: options.DataOption = None,
-    mounts: options.MountOption = None,
-    timeout: options.TimeoutOption = None,
-    memory: options.MemoryOption = None,
-    allow: options.AllowOption = None,
-    config_file: options.ConfigOption = None,
+    *,
+    flags: options.SandboxFlags,
 ) -> None:
     """Run many tasks, each in a fresh sandbox.
 
@@ -50,16 +45,7 @@ def batch(
     from sandyard.cli.batch_display import BatchDisplay
 
     with reporting_failures():
-        config = options.load_config(
-            config_file,
-            provider=provider,
-            image=image,
-            data=data,
-            mounts=mounts,
-            timeout=timeout,
-            memory=memory,
-            allow=allow,
-        )
+        config = flags.load_config()
         if resume and overwrite:
             raise ConfigError("--resume keeps earlier results and --overwrite drops them. Give only one.")
         path, can_collect = None if tasks_file == "-" else Path(tasks_file), artifacts is not None

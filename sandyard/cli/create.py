@@ -11,35 +11,20 @@ from sandyard.cli.times import rough_duration
 from sandyard.sandboxes.persistence.named import DEFAULT_TTL
 
 
+@options.spreading_flags
 def create(
     name: options.NameArgument,
     ttl: Annotated[
         str | None, typer.Option("--ttl", metavar="TIME", help="End it after this long: 30m, 8h. A day by default.")
     ] = None,
-    provider: options.ProviderOption = None,
-    image: options.ImageOption = None,
-    data: options.DataOption = None,
-    mounts: options.MountOption = None,
-    timeout: options.TimeoutOption = None,
-    memory: options.MemoryOption = None,
-    allow: options.AllowOption = None,
-    config_file: options.ConfigOption = None,
+    *,
+    flags: options.SandboxFlags,
 ) -> None:
     """Start a named sandbox, and leave it running.
 
     It keeps its files and background processes until its ttl ends or `sandyard rm` removes it.
     """
     with reporting_failures():
-        config = options.load_config(
-            config_file,
-            provider=provider,
-            image=image,
-            data=data,
-            mounts=mounts,
-            timeout=timeout,
-            memory=memory,
-            allow=allow,
-            ttl=ttl,
-        )
+        config = options.overlay_flag(flags.load_config(), "ttl", ttl)
         with Sandbox.start(config, name=name) as box:
             say(f"{name} is running on {box.provider}, and ends in {rough_duration(config.ttl or DEFAULT_TTL)}.")

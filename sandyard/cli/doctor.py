@@ -31,7 +31,7 @@ def doctor(config_file: options.ConfigOption = None) -> None:
     Starts a trial sandbox on each, and never pulls an image. Exits 0 if the configured provider works.
     """
     with reporting_failures():
-        config = options.load_config(config_file)
+        config = Config.load(config_file)
         working = set()
         for name in provider_names():
             diagnosis = _examine(name, config)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from sandyard.cli import completion
 from sandyard.cli.messages import reporting_failures, show
 from sandyard.sandboxes import audit
 
@@ -16,7 +17,12 @@ _PLAIN_WORD = re.compile(r"[\w/.:+-]+", re.ASCII)
 
 
 def log(
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Show one sandbox, by its name or id.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="NAME", help="Show one sandbox, by its name or id.", autocompletion=completion.sandboxes
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each event as a line of JSON.")] = False,
     count: Annotated[int | None, typer.Option("-n", metavar="N", min=0, help="Show only the last N events.")] = None,
 ) -> None:

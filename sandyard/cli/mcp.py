@@ -9,31 +9,14 @@ from sandyard.cli.messages import reporting_failures
 from sandyard.cli.streams import reserved_stdout
 
 
-def mcp(
-    provider: options.ProviderOption = None,
-    image: options.ImageOption = None,
-    data: options.DataOption = None,
-    mounts: options.MountOption = None,
-    timeout: options.TimeoutOption = None,
-    memory: options.MemoryOption = None,
-    allow: options.AllowOption = None,
-    config_file: options.ConfigOption = None,
-) -> None:
+@options.spreading_flags
+def mcp(flags: options.SandboxFlags) -> None:
     """Serve a sandbox to another agent.
 
     Its client starts this command, and speaks the Model Context Protocol on its standard input and output.
     """
     with reporting_failures():
-        config = options.load_config(
-            config_file,
-            provider=provider,
-            image=image,
-            data=data,
-            mounts=mounts,
-            timeout=timeout,
-            memory=memory,
-            allow=allow,
-        )
+        config = flags.load_config()
         try:
             from sandyard.mcp_server.server import serve
         except ModuleNotFoundError as error:

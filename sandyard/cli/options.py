@@ -1,73 +1,108 @@
 """The flags and arguments that several commands share, and the configuration that they describe."""
 
+import functools
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_type_hints
 
 import typer
 
 from sandyard import Config, ConfigError, Mount
+from sandyard.cli import completion
 
 ConfigOption = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Read this file instead of ./sandyard.toml.")
 ]
-ProviderOption = Annotated[
-    str | None, typer.Option("--provider", metavar="NAME", help="Where sandboxes run; `sandyard doctor` lists them.")
-]
-ImageOption = Annotated[str | None, typer.Option("--image", metavar="IMAGE", help="The container image.")]
-DataOption = Annotated[str | None, typer.Option("--data", metavar="DIR", help="Mount this folder at /data.")]
-MountOption = Annotated[
-    list[str] | None,
-    typer.Option("--mount", metavar="SRC:DST[:ro]", help="Mount the host's folder SRC at DST. May be repeated."),
-]
 TimeoutOption = Annotated[
     str | None, typer.Option("--timeout", metavar="TIME", help="Stop a command after this long: 30, 90s, 1h.")
 ]
-MemoryOption = Annotated[str | None, typer.Option("--memory", metavar="SIZE", help="The memory limit: 512m, 2g.")]
-AllowOption = Annotated[
-    list[str] | None,
-    typer.Option("--allow", metavar="HOST", help="Let the sandbox reach this host, or HOST:PORT. May be repeated."),
-]
 JsonResultOption = Annotated[bool, typer.Option("--json", help="Print one JSON result instead of live output.")]
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The sandbox's name.")]
+NameArgument = Annotated[
+    str, typer.Argument(metavar="NAME", help="The sandbox's name.", autocompletion=completion.sandboxes)
+]
 
 _MOUNT = re.compile(r"(?P<source>.+):(?P<target>/[^:]*)(?::(?P<mode>ro|rw))?", re.DOTALL)
 
 
-def load_config(
-    path: Path | None,
-    *,
-    provider: str | None = None,
-    image: str | None = None,
-    data: str | None = None,
-    mounts: Sequence[str] | None = None,
-    timeout: str | None = None,
-    memory: str | None = None,
-    allow: Sequence[str] | None = None,
-    ttl: str | None = None,
-    model: str | None = None,
-) -> Config:
-    """Return the configuration in force, with the flags that were given laid over it."""
-    config = Config.load(path)
-    settings = {"provider": provider, "image": image, "limits.timeout": timeout, "limits.memory": memory, "ttl": ttl}
-    for key, value in {**settings, "agent.model": model}.items():
-        if value is not None:
-            config = _with_flag(config, key, value)
-    if allow:
-        config = _with_flag(config, "network.allow", [*config.network.allow, *allow])
-    mount_flags = [*(mounts or ()), *([] if data is None else [f"{data}:/data"])]
-    return config.merge(mounts=_parse_mounts(mount_flags)) if mount_flags else config
+@dataclass(frozen=True, kw_only=True)
+class SandboxFlags:
+    """The flags of every command that starts a sandbox."""
+
+    provider: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Where sandboxes run; `sandyard doctor` lists them.",
+            autocompletion=completion.providers,
+        ),
+    ] = None
+    image: Annotated[str | None, typer.Option("--image", metavar="IMAGE", help="The container image.")] = None
+    data: Annotated[str | None, typer.Option(metavar="DIR", help="Mount this folder at /data.")] = None
+    mounts: Annotated[
+        list[str] | None,
+        typer.Option("--mount", metavar="SRC:DST[:ro]", help="Mount the host's folder SRC at DST. May be repeated."),
+    ] = None
+    timeout: TimeoutOption = None
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The memory limit: 512m, 2g.")] = None
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST", help="Let the sandbox reach this host, or HOST:PORT. May be repeated."),
+    ] = None
+    config_file: ConfigOption = None
+
+    def load_config(self) -> Config:
+        """Return the configuration in force, with the flags that were given laid over it."""
+        config = Config.load(self.config_file)
+        settings = {
+            "provider": self.provider,
+            "image": self.image,
+            "limits.timeout": self.timeout,
+            "limits.memory": self.memory,
+            "network.allow": [*config.network.allow, *self.allow] if self.allow else None,
+        }
+        for key, value in settings.items():
+            config = overlay_flag(config, key, value)
+        mounts = [*(self.mounts or ()), *([] if self.data is None else [f"{self.data}:/data"])]
+        return config.merge(mounts=_parse_mounts(mounts)) if mounts else config
+
+    def repeated(self) -> list[str]:
+        """Return the arguments that give another process the same configuration."""
+        given: list[tuple[str, object]] = [("config", self.config_file)]
+        given += [(flag, getattr(self, flag)) for flag in ("provider", "image", "data", "timeout", "memory")]
+        given += [("mount", mount) for mount in self.mounts or ()]
+        given += [("allow", host) for host in self.allow or ()]
+        return [word for flag, value in given if value is not None for word in (f"--{flag}", str(value))]
 
 
-def _with_flag(config: Config, key: str, value: object) -> Config:
-    """An error names the flag that was typed, not the setting behind it."""
+def spreading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command an option for each field of the dataclass that it takes as its parameter `flags`."""
+    own = dict(inspect.signature(command).parameters)
+    group = own.pop("flags").annotation
+    shared = inspect.signature(group).parameters
+
+    @functools.wraps(command)
+    def gather(**given: Any) -> None:
+        flags = group(**{name: given.pop(name) for name in shared if name in given})
+        command(flags=flags, **given)
+
+    # Typer reads both.
+    gather.__signature__ = inspect.Signature([*own.values(), *shared.values()])  # type: ignore[attr-defined]
+    gather.__annotations__ = command.__annotations__ | get_type_hints(group, include_extras=True)
+    return gather
+
+
+def overlay_flag(config: Config, key: str, value: object) -> Config:
+    """Set `key`, such as "limits.memory", if its flag was given. An error names the flag, and not the setting."""
+    if value is None:
+        return config
     table, _, name = key.rpartition(".")
     try:
         return config.merge(**{table: {name: value}} if table else {name: value})
     except ConfigError as error:
-        reason = re.sub(rf"^arguments: {re.escape(key)}[.\d]*: ", "", str(error))
-        raise ConfigError(f"--{name}: {reason}") from None
+        raise ConfigError(re.sub(r"(?m)^arguments: \S+:", f"--{name}:", str(error))) from None
 
 
 def _parse_mounts(flags: Sequence[str]) -> dict[str, Mount]:

@@ -5,12 +5,17 @@ from typing import Annotated
 import typer
 
 from sandyard import SandyardError
+from sandyard.cli import completion
 from sandyard.cli.messages import reporting_failures, say
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.persistence import named
 
 
-def rm(names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The sandboxes' names.")]) -> None:
+def rm(
+    names: Annotated[
+        list[str], typer.Argument(metavar="NAME...", help="The sandboxes' names.", autocompletion=completion.sandboxes)
+    ],
+) -> None:
     """End named sandboxes, and all that runs in them.
 
     Their files go with them, except those in mounts. Exits 1 if one could not be removed, after trying the rest.

@@ -19,19 +19,13 @@ class Parser(ForegroundParser):
     allow_interspersed_args = False
 
 
+@options.spreading_flags
 def run(
     file: Annotated[Path | None, typer.Argument(metavar="FILE", help="A script to copy in and run.")] = None,
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to the script.")] = None,
     command: Annotated[
         str | None, typer.Option("-c", metavar="COMMAND", help="Run a shell command instead of a file.")
     ] = None,
-    provider: options.ProviderOption = None,
-    image: options.ImageOption = None,
-    data: options.DataOption = None,
-    mounts: options.MountOption = None,
-    timeout: options.TimeoutOption = None,
-    memory: options.MemoryOption = None,
-    allow: options.AllowOption = None,
     publish: Annotated[
         list[str] | None,
         typer.Option(
@@ -41,7 +35,8 @@ def run(
         ),
     ] = None,
     as_json: options.JsonResultOption = False,
-    config_file: options.ConfigOption = None,
+    *,
+    flags: options.SandboxFlags,
 ) -> None:
     """Run a script or a command in a fresh sandbox.
 
@@ -55,16 +50,7 @@ def run(
         elif file is not None or command is None:
             raise ConfigError("Give either a FILE or -c with one quoted COMMAND, as in: sandyard run -c 'echo hello'")
         ports = [_parse_ports(flag) for flag in publish or ()]
-        config = options.load_config(
-            config_file,
-            provider=provider,
-            image=image,
-            data=data,
-            mounts=mounts,
-            timeout=timeout,
-            memory=memory,
-            allow=allow,
-        )
+        config = flags.load_config()
 
         with Sandbox.start(config) as box:
             for host_port, port in ports:

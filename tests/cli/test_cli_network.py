@@ -1,12 +1,11 @@
 """`--publish` and `--allow`."""
 
 import socket
-from dataclasses import fields
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from sandyard.cli.agent_options import AgentFlags
+from sandyard.cli.options import SandboxFlags
 
 pytestmark = pytest.mark.local
 
@@ -44,11 +43,11 @@ def test_bad_value_names_its_flag(sandyard, flag, value, advice):
     assert result.returncode == 125
     assert result.stderr.decode().startswith(f"sandyard: {flag}: ")
     assert advice in result.stderr.decode()
+    assert b"network.allow" not in result.stderr
 
 
 def test_allow_adds_to_the_configured_hosts_and_is_repeated_for_a_later_run(tmp_path):
     (tmp_path / "given.toml").write_text('[network]\nallow = ["example.com"]\n')
-    given = {"allow": ["example.org"], "config_file": tmp_path / "given.toml"}
-    flags = AgentFlags(**{field.name: given.get(field.name) for field in fields(AgentFlags)})
+    flags = SandboxFlags(allow=["example.org"], config_file=tmp_path / "given.toml")
     assert flags.load_config().network.allow == ("example.com", "example.org")
     assert flags.repeated()[-2:] == ["--allow", "example.org"]

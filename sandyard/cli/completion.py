@@ -1,0 +1,20 @@
+"""What a shell is offered for an argument at the Tab key. No provider is asked, so the answer comes at once."""
+
+from contextlib import suppress
+
+from sandyard import SandyardError
+
+
+def providers() -> list[str]:
+    from sandyard.sandboxes.providers import provider_names
+
+    return ["auto", *provider_names()]
+
+
+def sandboxes() -> list[str]:
+    """The names of those whose ttl has not ended."""
+    from sandyard.sandboxes.persistence import named
+
+    with suppress(SandyardError):
+        return [record.name for record in named.records() if not record.has_expired]
+    return []
