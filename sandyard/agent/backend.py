@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from deepagents.backends.protocol import BackendProtocol, ExecuteResponse, LsResult
 from langgraph.config import get_stream_writer
 
-from sandyard.agent.budget import OUT_OF_TIME, seconds_left
+from sandyard.agent.middleware.budget import OUT_OF_TIME, seconds_left
 from sandyard.agent.scope import AgentScope
 from sandyard.agent.skills import SKILLS
 from sandyard.backends.composite import MountAwareBackend, SandyardBackend, refuse_hiding

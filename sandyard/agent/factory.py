@@ -6,14 +6,14 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 
 from sandyard.agent.backend import agent_backend
+from sandyard.agent.conversations.recording import TurnRecorder
 from sandyard.agent.graph import Graph, build_graph
 from sandyard.agent.memory import memory_backend
 from sandyard.agent.models import load_model
-from sandyard.agent.recording import LastingTurns
 from sandyard.agent.scope import AgentScope
 from sandyard.agent.skills import with_skills
 from sandyard.agent.storage import Storage, open_storage
-from sandyard.agent.tools import load_tools
+from sandyard.agent.tools.modules import load_tools
 from sandyard.backends.composite import SandyardBackend
 from sandyard.sandboxes import mounts, portal
 from sandyard.sandboxes.config import Config, resolve_config
@@ -80,7 +80,7 @@ class SandboxAgent:
         tools = [*load_tools(config), *(self._arguments.get("tools") or ())]
         self.storage = storage = self._open_storage(stack)
         if config.agent.mcp:
-            from sandyard.agent import mcp
+            from sandyard.agent.tools import mcp
 
             self.mcp = stack.enter_context(mcp.connect(config.agent.mcp))
             tools += self.mcp.tools
@@ -89,7 +89,7 @@ class SandboxAgent:
         routes = {"/memories": memory_backend(config.agent, storage.store)}
         self.backend = stack.enter_context(agent_backend(scope, routes))
         ours = {"tools": tools, "backend": self.backend, "checkpointer": storage.checkpointer, "store": storage.store}
-        recorders = [LastingTurns(config, self.backend, storage)] if storage.checkpointer else []
+        recorders = [TurnRecorder(config, storage.store)] if storage.checkpointer else []
         self.graph = build_graph(model, scope, recorders, {**self._arguments, **ours})
         if storage.checkpointer:
             stack.callback(storage.checkpointer.delete_thread, scope.throwaway_thread)

@@ -12,18 +12,18 @@ from langchain_core.language_models import BaseChatModel
 from langgraph.graph.state import CompiledStateGraph
 
 from sandyard.agent import memory
-from sandyard.agent.approvals import pauses
-from sandyard.agent.budget import Allowance, Budget, MainBudget
 from sandyard.agent.interrupts import InterruptibleGraph
-from sandyard.agent.jobs import job_tools
+from sandyard.agent.middleware.approvals import pauses
+from sandyard.agent.middleware.budget import Allowance, Budget, MainBudget
+from sandyard.agent.middleware.paths import RelativePathsMiddleware
+from sandyard.agent.middleware.prompt import SandboxPrompt, describe_sandbox
+from sandyard.agent.middleware.subagents import GENERAL_PURPOSE, Isolation, OnlyTools, WithoutGeneralPurpose
 from sandyard.agent.models import load_model
-from sandyard.agent.paths import RelativePathsMiddleware
-from sandyard.agent.prompt import SandboxPrompt, describe_sandbox
-from sandyard.agent.python import python_tool
 from sandyard.agent.scope import AgentScope
 from sandyard.agent.skills import SKILLS
-from sandyard.agent.subagents import GENERAL_PURPOSE, Isolation, OnlyTools, WithoutGeneralPurpose
-from sandyard.agent.tools import require_known, tool_name
+from sandyard.agent.tools.base import require_known, tool_name
+from sandyard.agent.tools.jobs import job_tools
+from sandyard.agent.tools.python import python_tool
 from sandyard.sandboxes.agent_settings import SubAgent
 from sandyard.sandboxes.errors import ConfigError
 

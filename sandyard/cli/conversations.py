@@ -18,7 +18,7 @@ from sandyard.cli.options import ConfigOption
 from sandyard.cli.times import rough_duration
 
 if TYPE_CHECKING:
-    from sandyard.agent.conversations import Conversations, Summary
+    from sandyard.agent.conversations.api import Conversations, Summary
 
 app = typer.Typer(help="List, show, remove and rewind conversations.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -88,7 +88,7 @@ def _opened(path: Path | None) -> Iterator["Conversations"]:
     with messages.reporting_failures():
         config = Config.load(path)
 
-        from sandyard.agent.conversations import Conversations
+        from sandyard.agent.conversations.api import Conversations
         from sandyard.agent.storage import open_storage
 
         with open_storage(config.agent) as storage:

@@ -134,7 +134,7 @@ def test_waiting_for_approval_costs_no_time_and_restores_no_steps(scripted, monk
     with agent(scripted, {"approve": ["ls"], "max_steps": 2, "max_time": "1h"}) as graph:
         run(graph)
         clock = type("Later", (), {"monotonic": staticmethod(lambda: time.monotonic() + 7200)})
-        monkeypatch.setattr("sandyard.agent.budget.time", clock)
+        monkeypatch.setattr("sandyard.agent.middleware.budget.time", clock)
         assert waiting(run(graph, APPROVE)) == ["ls"]
         assert "max_steps" in answer(run(graph, APPROVE))
 

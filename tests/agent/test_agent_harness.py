@@ -13,7 +13,7 @@ from stand_ins.model import call, last_result
 
 from sandyard import Config, ConfigError, SandboxLostError
 from sandyard.agent import RelativePathsMiddleware, create_sandbox_agent
-from sandyard.agent.conversations import Conversations
+from sandyard.agent.conversations.api import Conversations
 from sandyard.agent.models import load_model
 from sandyard.backends import create_backend
 from sandyard.sandboxes.agent_settings import AgentSettings

@@ -20,7 +20,7 @@ from stand_ins.model import call, last_result
 
 from sandyard import Config, Mount
 from sandyard.agent import changes
-from sandyard.agent.conversations import Conversations
+from sandyard.agent.conversations.api import Conversations
 from sandyard.agent.storage import open_storage
 from sandyard.cli.agent import agent
 from sandyard.cli.chat import chat

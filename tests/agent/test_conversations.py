@@ -19,10 +19,11 @@ from langgraph.types import Command
 from stand_ins.model import call, text_of
 from typer.testing import CliRunner
 
-import sandyard.agent
+import sandyard.agent.storage
 from sandyard import Config, ConfigError, SandyardError, SandyardWarning, Snapshot
-from sandyard.agent import create_sandbox_agent, rewind
-from sandyard.agent.conversations import Conversations, check_name
+from sandyard.agent import create_sandbox_agent
+from sandyard.agent.conversations import recording
+from sandyard.agent.conversations.api import Conversations, check_name
 from sandyard.agent.memory import memory_backend
 from sandyard.agent.storage import open_storage
 from sandyard.cli.conversations import app
@@ -224,7 +225,7 @@ def test_a_rewind_that_fails_loses_nothing(config, scripted, turn, conversations
 
 
 def test_only_the_latest_snapshots_are_kept(config, turn, conversations, home, monkeypatch):
-    monkeypatch.setattr(rewind, "KEPT_TURNS", 2)
+    monkeypatch.setattr(recording, "KEPT_TURNS", 2)
     with create_sandbox_agent(config=config) as graph:
         turn(graph, "talk")
         turn(graph, "more talk")
@@ -424,6 +425,6 @@ def test_postgres_is_connected_to_again_after_it_hangs_up(config, turn, postgres
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    monkeypatch.delitem(sys.modules, "sandyard.agent.postgres", raising=False)
-    monkeypatch.delattr(sandyard.agent, "postgres", raising=False)
+    monkeypatch.delitem(sys.modules, "sandyard.agent.storage.postgres", raising=False)
+    monkeypatch.delattr(sandyard.agent.storage, "postgres", raising=False)
     assert "sandyard[postgres]" in failure_to_open("postgresql://127.0.0.1/d")

@@ -11,7 +11,8 @@ import pytest
 from stand_ins.model import call
 
 from sandyard import Config, ConfigError, SandyardWarning
-from sandyard.agent import create_sandbox_agent, mcp
+from sandyard.agent import create_sandbox_agent
+from sandyard.agent.tools import mcp
 from sandyard.sandboxes.agent_settings import McpServer
 
 LIBRARY = {"command": sys.executable, "args": [str(Path(__file__).with_name("mcp_library.py"))]}
@@ -134,7 +135,7 @@ def test_each_server_that_does_not_start_is_one_warning(capfd):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "sandyard.agent.mcp_connection", raising=False)
+    monkeypatch.delitem(sys.modules, "sandyard.agent.tools.mcp_connection", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(ConfigError, match=re.escape("sandyard[mcp]")), mcp.connect({"lib": McpServer(**LIBRARY)}):
         pass

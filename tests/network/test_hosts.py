@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandyard import Config, ConfigError
-from sandyard.agent.prompt import describe_sandbox
+from sandyard.agent.middleware.prompt import describe_sandbox
 from sandyard.sandboxes.network.gate import Gate, Refusal
 from sandyard.sandboxes.network.hosts import HostPattern, Hosts
 

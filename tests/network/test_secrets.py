@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from sandyard import Config, ConfigError, Sandbox
-from sandyard.agent.prompt import describe_sandbox
+from sandyard.agent.middleware.prompt import describe_sandbox
 from sandyard.sandboxes import launch, portal
 from sandyard.sandboxes.network.authority import Authority
 from sandyard.sandboxes.network.secrets import MAX_USES, MAX_VALUE, Vault, placeholder

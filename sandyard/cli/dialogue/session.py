@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any, TextIO
 
 from sandyard import ConfigError
-from sandyard.agent.approvals import pauses
-from sandyard.agent.conversations import Conversations, check_name
+from sandyard.agent.conversations.api import Conversations, check_name
 from sandyard.agent.events import Approval, Event, Node, Status, Summary
 from sandyard.agent.factory import SandboxAgent, create_sandbox_agent
+from sandyard.agent.middleware.approvals import pauses
 from sandyard.agent.turns import Decision, Turns
 from sandyard.cli.agent_options import AgentFlags
 from sandyard.cli.dialogue.approvals import ask_about

@@ -8,8 +8,8 @@ from functools import partial
 
 from langchain_core.messages import AnyMessage
 
-from sandyard.agent import catalog, history
-from sandyard.agent.rewind import KEPT_DAYS, KEPT_TURNS, latest_sandbox
+from sandyard.agent.conversations import catalog, history
+from sandyard.agent.conversations.recording import KEPT_DAYS, KEPT_TURNS, latest_sandbox
 from sandyard.agent.scope import destroy_forks
 from sandyard.agent.storage import Storage
 from sandyard.sandboxes import portal, state

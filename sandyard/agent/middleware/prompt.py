@@ -5,7 +5,7 @@ from typing import Any
 from langchain.agents.middleware import ModelRequest
 from langchain_core.messages import SystemMessage
 
-from sandyard.agent.shaping import Shaping
+from sandyard.agent.middleware.base import Shaping
 from sandyard.sandboxes import description
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.persistence.named import DEFAULT_TTL

@@ -11,7 +11,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.store.base import Op, Result
 from langgraph.store.sqlite import SqliteStore
 
-from sandyard.agent.database import FORMAT, Parts, ThreadedSaver, check_format
+from sandyard.agent.storage.database import FORMAT, Parts, ThreadedSaver, check_format
 from sandyard.sandboxes import portal, state
 
 _BUSY_SECONDS = 60

@@ -1,15 +1,13 @@
 """Tools for commands that go on while the model does something else."""
 
 import asyncio
-import functools
-from collections.abc import Callable, Coroutine
-from typing import Any
 from weakref import WeakKeyDictionary
 
-from langchain_core.tools import BaseTool, StructuredTool, ToolException
+from langchain_core.tools import BaseTool
 
+from sandyard.agent.tools.base import as_tool
 from sandyard.backends.scopes import Scope, Tenant
-from sandyard.backends.tools import FAILURES, explain
+from sandyard.backends.tools import FAILURES
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import SandyardError
 from sandyard.sandboxes.limits import explain_limit
@@ -102,20 +100,3 @@ class _Jobs:
 
     def _here(self) -> dict[str, _Job]:
         return self._by_tenant.setdefault(self._scope.tenant(), {})
-
-
-def as_tool(method: Callable[..., Coroutine[Any, Any, str]]) -> BaseTool:
-    """It runs on the background loop, and a failure of the sandbox is a result that the model reads."""
-
-    @functools.wraps(method)
-    async def acall(**arguments: Any) -> str:
-        try:
-            return await portal.arun(method(**arguments))
-        except FAILURES as error:
-            raise ToolException(f"Error: {explain(error)}") from error
-
-    @functools.wraps(method)
-    def call(**arguments: Any) -> str:
-        return portal.run(acall(**arguments))
-
-    return StructuredTool.from_function(call, acall, handle_tool_error=True)

@@ -5,8 +5,8 @@ import hashlib
 
 from langchain_core.tools import BaseTool
 
-from sandyard.agent.budget import OUT_OF_TIME, seconds_left
-from sandyard.agent.jobs import as_tool
+from sandyard.agent.middleware.budget import OUT_OF_TIME, seconds_left
+from sandyard.agent.tools.base import as_tool
 from sandyard.backends.scopes import Scope
 from sandyard.backends.tools import explain
 from sandyard.sandboxes.errors import SandyardError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore
 
-from sandyard.agent import sqlite
+from sandyard.agent.storage import sqlite
 from sandyard.sandboxes.agent_settings import AgentSettings
 from sandyard.sandboxes.errors import ConfigError
 
@@ -29,7 +29,7 @@ def open_storage(settings: AgentSettings) -> Iterator[Storage]:
         if not settings.database.startswith(("postgresql://", "postgres://")):
             raise ConfigError("agent.database: must start with postgresql://. Leave it out to use SQLite")
         try:
-            from sandyard.agent import postgres
+            from sandyard.agent.storage import postgres
         except ImportError as error:
             raise ConfigError("agent.database: PostgreSQL needs an extra: pip install 'sandyard[postgres]'") from error
         opening = postgres.connect(settings.database)

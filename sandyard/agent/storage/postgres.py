@@ -12,7 +12,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.rows import DictRow, dict_row
 from psycopg_pool import ConnectionPool
 
-from sandyard.agent.database import FORMAT, Parts, ThreadedSaver, check_format
+from sandyard.agent.storage.database import FORMAT, Parts, ThreadedSaver, check_format
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.state import StateError
 

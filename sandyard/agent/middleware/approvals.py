@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sandyard.agent.jobs import START_JOB
-from sandyard.agent.python import PYTHON
+from sandyard.agent.tools.jobs import START_JOB
+from sandyard.agent.tools.python import PYTHON
 
 
 def pauses(approve: Iterable[str], interrupt_on: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarnin
 if TYPE_CHECKING:
     from mcp.types import Prompt
 
-    from sandyard.agent.mcp_connection import Connection
+    from sandyard.agent.tools.mcp_connection import Connection
 
 _LONGEST_TOOL_NAME = 64  # in OpenAI's API
 
@@ -27,7 +27,7 @@ _LONGEST_TOOL_NAME = 64  # in OpenAI's API
 def connect(servers: Mapping[str, McpServer]) -> Iterator["Servers"]:
     """Keep a session open with each server. One that does not start in time is left out, with one warning."""
     try:
-        from sandyard.agent.mcp_connection import Connection
+        from sandyard.agent.tools.mcp_connection import Connection
     except ModuleNotFoundError as error:
         raise ConfigError(f"agent.mcp needs the package {error.name}: pip install 'sandyard[mcp]'") from error
 

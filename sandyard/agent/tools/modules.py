@@ -5,17 +5,14 @@ import importlib.util
 import itertools
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from langchain_core.tools import BaseTool
 
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER, _way_to
-from sandyard.sandboxes.section import suggest
 
 
 def load_tools(config: Config) -> list[BaseTool]:
@@ -26,19 +23,6 @@ def load_tools(config: Config) -> list[BaseTool]:
             raise ConfigError(f"agent.tools: {name} has no LangChain tool. Mark its functions with @tool")
         found.update((id(tool), tool) for tool in tools)
     return list(found.values())
-
-
-def tool_name(tool: Any) -> str:
-    """Of anything that deepagents takes as a tool: a `BaseTool`, a function or a provider's dict."""
-    if isinstance(tool, dict):
-        return str(tool.get("name") or tool.get("function", {}).get("name") or tool.get("type"))
-    return str(getattr(tool, "name", None) or tool.__name__)
-
-
-def require_known(key: str, names: Iterable[str], known: set[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise ConfigError(f"{key}: there is no tool named {name!r}. {suggest(name, known)}")
 
 
 def _import(name: str, config: Config) -> ModuleType:

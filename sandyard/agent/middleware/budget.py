@@ -13,7 +13,7 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResp
 from langchain_core.messages import AIMessage
 from langgraph.errors import GraphRecursionError
 
-from sandyard.agent.shaping import AsyncCallModel, AsyncCallTool, CallModel, CallTool, ToolResult, failed_call
+from sandyard.agent.middleware.base import AsyncCallModel, AsyncCallTool, CallModel, CallTool, ToolResult, failed_call
 from sandyard.backends.scopes import running_thread
 from sandyard.sandboxes.agent_settings import AgentSettings
 

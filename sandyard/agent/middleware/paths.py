@@ -6,7 +6,7 @@ from typing import Any
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
 from langchain_core.messages import AIMessage, ToolCall
 
-from sandyard.agent.shaping import AsyncCallModel, AsyncCallTool, CallModel, CallTool, ToolResult, reviewed_call
+from sandyard.agent.middleware.base import AsyncCallModel, AsyncCallTool, CallModel, CallTool, ToolResult, reviewed_call
 
 _PATH_ARGUMENTS = {
     **dict.fromkeys(("read_file", "write_file", "edit_file", "delete"), "file_path"),

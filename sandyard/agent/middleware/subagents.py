@@ -9,9 +9,9 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallR
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp
 
+from sandyard.agent.middleware.base import AsyncCallTool, CallTool, Shaping, ToolResult, reviewed_call
 from sandyard.agent.scope import AgentScope, isolated_call
-from sandyard.agent.shaping import AsyncCallTool, CallTool, Shaping, ToolResult, reviewed_call
-from sandyard.agent.tools import tool_name
+from sandyard.agent.tools.base import tool_name
 from sandyard.backends.scopes import running_thread
 from sandyard.sandboxes import portal
 

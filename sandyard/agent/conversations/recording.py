@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ToolCallRequest
 from langchain_core.messages import AnyMessage
-from langgraph.config import get_config
 from langgraph.runtime import Runtime
+from langgraph.store.base import BaseStore
 
-from sandyard.agent import catalog, history
-from sandyard.agent.storage import Storage
+from sandyard.agent.conversations import catalog, history
+from sandyard.agent.scope import is_lasting
+from sandyard.backends.scopes import running_thread
 from sandyard.sandboxes import portal, state
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarning
@@ -27,27 +28,29 @@ _TITLE_LENGTH = 60
 _KEPT_SETTINGS = {"provider", "image", "limits", "mounts", "network", "workdir", "ttl"}
 
 
-class TurnMiddleware(AgentMiddleware):
-    """It never starts a sandbox, and a snapshot that fails is only a warning."""
+class TurnRecorder(AgentMiddleware):
+    """It never starts a sandbox, and a snapshot that fails is only a warning. The throw-away thread is left out."""
 
-    def __init__(self, config: Config, backend: object, storage: Storage) -> None:
-        self._config, self._store = config, storage.store
+    def __init__(self, config: Config, store: BaseStore) -> None:
+        self._config, self._store = config, store
 
     def before_agent(self, state: AgentState[Any], runtime: Runtime[None]) -> None:
-        portal.run(self._begin_turn(_thread_id(), state["messages"], runtime))
+        portal.run(self._begin_turn(running_thread(), state["messages"], runtime))
 
     async def abefore_agent(self, state: AgentState[Any], runtime: Runtime[None]) -> None:
-        await portal.arun(self._begin_turn(_thread_id(), state["messages"], runtime))
+        await portal.arun(self._begin_turn(running_thread(), state["messages"], runtime))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], T]) -> T:
-        portal.run(self._follow_settings(_thread_id()))
+        portal.run(self._follow_settings(running_thread()))
         return handler(request)
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[T]]) -> T:
-        await portal.arun(self._follow_settings(_thread_id()))
+        await portal.arun(self._follow_settings(running_thread()))
         return await handler(request)
 
     async def _begin_turn(self, name: str, messages: list[AnyMessage], runtime: Runtime[None]) -> None:
+        if not is_lasting(name):
+            return
         assert runtime.execution_info
         sandbox = ThreadSandbox(name, self._config)
         turn = catalog.TurnStart(
@@ -97,10 +100,6 @@ def latest_sandbox(entry: catalog.Entry, config: Config) -> ThreadSandbox:
             "gives. Use the configuration of that turn, or take one more turn with this one"
         )
     return sandbox
-
-
-def _thread_id() -> str:
-    return str(get_config()["configurable"]["thread_id"])
 
 
 def _title(messages: list[AnyMessage]) -> str:

@@ -1,0 +1,1 @@
+"""What stands between the model and its tools: approvals, limits, paths, the prompt and delegation."""

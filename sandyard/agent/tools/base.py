@@ -1,0 +1,42 @@
+"""Making a tool, and telling tools by their names."""
+
+import functools
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+from langchain_core.tools import BaseTool, StructuredTool, ToolException
+
+from sandyard.backends.tools import FAILURES, explain
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.section import suggest
+
+
+def as_tool(method: Callable[..., Coroutine[Any, Any, str]]) -> BaseTool:
+    """It runs on the background loop, and a failure of the sandbox is a result that the model reads."""
+
+    @functools.wraps(method)
+    async def acall(**arguments: Any) -> str:
+        try:
+            return await portal.arun(method(**arguments))
+        except FAILURES as error:
+            raise ToolException(f"Error: {explain(error)}") from error
+
+    @functools.wraps(method)
+    def call(**arguments: Any) -> str:
+        return portal.run(acall(**arguments))
+
+    return StructuredTool.from_function(call, acall, handle_tool_error=True)
+
+
+def tool_name(tool: Any) -> str:
+    """Of anything that deepagents takes as a tool: a `BaseTool`, a function or a provider's dict."""
+    if isinstance(tool, dict):
+        return str(tool.get("name") or tool.get("function", {}).get("name") or tool.get("type"))
+    return str(getattr(tool, "name", None) or tool.__name__)
+
+
+def require_known(key: str, names: Iterable[str], known: set[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ConfigError(f"{key}: there is no tool named {name!r}. {suggest(name, known)}")
