@@ -1,4 +1,4 @@
-# A namespace for sandboxes, and an account that may run them there. See docs/kubernetes.md.
+# A namespace for sandboxes, and an account that may run them there. See docs/providers.md.
 apiVersion: v1
 kind: Namespace
 metadata:
