@@ -1,5 +1,8 @@
 """What can go wrong. File failures raise the built-in `OSError` family instead, and a failed command is a `Result`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SandyardError(Exception):
     """The root of Sandyard's own errors."""
@@ -43,3 +46,12 @@ class ImageMissingError(ProviderError):
 
 class ProviderUnavailableError(ProviderError):
     """The provider cannot work on this machine at all, so `auto` may try the next."""
+
+
+@contextmanager
+def needing_extra(extra: str, feature: str, kind: type[SandyardError] = ConfigError) -> Iterator[None]:
+    """Turn a failed import into an error that names the extra to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise kind(f"{feature} needs an extra ({error}). Run: pip install 'sandyard[{extra}]'") from error

@@ -1,13 +1,11 @@
 """Gives each call to a vendor a deadline, retries and an error of ours, from which keys have been removed."""
 
 import asyncio
-import pkgutil
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
-from sandyard.sandboxes import exiting, portal
-from sandyard.sandboxes.errors import FinalError, ProviderUnavailableError, SandyardError
+from sandyard.sandboxes.errors import FinalError, SandyardError
 from sandyard.sandboxes.providers.cloud.vendor import Account, Failure
 
 T = TypeVar("T")
@@ -16,26 +14,15 @@ ATTEMPTS = 8
 _LONGEST_WAIT = 8.0
 _SHOWN = 500
 
-_accounts: dict[object, tuple[Account, Mapping[str, str]]] = {}  # each with its keys
-
 
 class GoneError(FinalError):
     """The machine, or the process in it, no longer runs."""
 
 
 class Caller:
-    account: Account
-
-    def __init__(self, vendor: str, deadline: float) -> None:
-        self.vendor, self.deadline = vendor, deadline
-        self._keys: Mapping[str, str] = {}
-
-    async def sign_in(self, account_class: str, given_keys: Mapping[str, str]) -> None:
-        """Load the SDK and make its client, which takes no request. Raises an error that names what is missing."""
-        identity = (portal.loop(), account_class, *given_keys.values())
-        if identity not in _accounts:
-            _accounts.setdefault(identity, await portal.in_thread(lambda: self._load(account_class, given_keys)))
-        self.account, self._keys = _accounts[identity]
+    def __init__(self, vendor: str, account: Account, keys: Mapping[str, str], deadline: float) -> None:
+        self.account = account
+        self._vendor, self._keys, self._deadline = vendor, keys, deadline
 
     async def call(
         self,
@@ -47,7 +34,7 @@ class Caller:
         attempts: int | None = ATTEMPTS,
     ) -> T:
         """Try until `deadline`, and give up on a single attempt after `patience`, by default half of that."""
-        seconds = deadline or self.deadline
+        seconds = deadline or self._deadline
         ends = time.monotonic() + seconds
 
         async def bounded() -> T:
@@ -62,7 +49,7 @@ class Caller:
         """Like `call`, for an attempt that keeps its own time: none is begun after `deadline`, but none is cut off."""
         import tenacity
 
-        stop = tenacity.stop_before_delay(deadline or self.deadline)
+        stop = tenacity.stop_before_delay(deadline or self._deadline)
         try:
             return await tenacity.AsyncRetrying(
                 retry=tenacity.retry_if_exception(lambda error: self.judge(error) is Failure.PASSING),
@@ -81,21 +68,6 @@ class Caller:
             return Failure.FINAL
         return Failure.PASSING if type(error) is TimeoutError else self.account.judge(error)
 
-    def _load(self, account_class: str, given: Mapping[str, str]) -> tuple[Account, Mapping[str, str]]:
-        try:
-            make: type[Account] = pkgutil.resolve_name(account_class)
-        except ImportError as error:
-            raise ProviderUnavailableError(
-                f"The {self.vendor} provider needs its SDK ({error}). Run: pip install 'sandyard[{self.vendor}]'"
-            ) from None
-        exiting.go_first()
-        keys = given if any(given.values()) else {**given, **make.saved_keys()}
-        if missing := [variable for variable, value in keys.items() if not value]:
-            raise ProviderUnavailableError(
-                f"The {self.vendor} provider has no key. Set {' and '.join(missing)}, in the environment or in .env"
-            )
-        return make(keys), keys
-
     def _without_keys(self, text: str) -> str:
         for key in self._keys.values():
             text = text.replace(key, "[key]")
@@ -103,7 +75,7 @@ class Caller:
 
     def _translated(self, goal: str, error: Exception) -> FinalError:
         said = "no answer in time" if type(error) is TimeoutError else str(error) or type(error).__name__
-        message = f"Cannot {goal} on {self.vendor}: {self._without_keys(said)[:_SHOWN].rstrip('.')}"
+        message = f"Cannot {goal} on {self._vendor}: {self._without_keys(said)[:_SHOWN].rstrip('.')}"
         match self.judge(error):
             case Failure.GONE:
                 return GoneError(message)

@@ -105,17 +105,19 @@ class KubernetesProvider(Provider):
         return await asyncio.shield(known)
 
     async def _cluster(self) -> Cluster:
-        def connect() -> Cluster:
-            try:
-                importlib.import_module(f"{__package__}.stream")  # here, since that would hold up the loop
-                from sandyard.sandboxes.providers.kubernetes.cluster import Cluster
-            except ImportError as error:
-                raise ProviderUnavailableError(
-                    f"The kubernetes provider needs its SDK ({error}). Run: pip install 'sandyard[kubernetes]'"
-                ) from None
-            return Cluster(self.options)
+        return await (await portal.in_thread(_load_sdk)).connect(self.options)
 
-        return await portal.in_thread(connect)
+
+def _load_sdk() -> type[Cluster]:
+    """Import all that needs the SDK, which would hold up the loop."""
+    try:
+        importlib.import_module(f"{__package__}.stream")
+        from sandyard.sandboxes.providers.kubernetes.cluster import Cluster
+    except ImportError as error:
+        raise ProviderUnavailableError(
+            f"The kubernetes provider needs its SDK ({error}). Run: pip install 'sandyard[kubernetes]'"
+        ) from None
+    return Cluster
 
 
 def _is_garbage(found: pod.Json) -> bool:
