@@ -5,10 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import stat
-import threading
-from contextlib import ExitStack, suppress
 
 from .kernel import IS_INIT
+from .lean import Lock, suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from .layout import Layout
 
 # Walks overlap, and none may take a mode that another has widened for the true one, or narrow it too early.
-_modes = threading.Lock()
+_modes = Lock()
 _widened: dict[str, list[os.stat_result]] = {}  # its true status, once for each walk that needs it readable
 
 
@@ -30,7 +29,7 @@ def changed_files(
     """
     changed = ["/"]  # These folders go first: whatever is being written is most likely there.
     unchanged: list[str] = []
-    with ExitStack() as restore:
+    with Widening() as widening:
         while changed or unchanged:
             check()
             for path, info in _entries((changed or unchanged).pop()):
@@ -42,22 +41,33 @@ def changed_files(
                     (changed if is_changed else unchanged).append(path)
                     if is_changed:
                         try:
-                            info = make_readable(path, restore)
+                            info = widening.make_readable(path)
                         except OSError:
                             continue
                 if is_changed:
                     yield path, info
 
 
-def make_readable(path: str, until: ExitStack) -> os.stat_result:
-    """Let its owner read a file or a folder `until` that stack closes. Return its status, with the true mode."""
-    with _modes:
-        info = _widened[path][0] if path in _widened else os.lstat(path)
-        if _readable(info) != info.st_mode:
-            chmod(path, _readable(info))
-            _widened.setdefault(path, []).append(info)
-            until.callback(_narrow, path)
-    return info
+class Widening:
+    """Lets their owner read files and folders, whatever their modes, until its `with` block ends."""
+
+    def __enter__(self) -> Widening:
+        self._paths: list[str] = []
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for path in reversed(self._paths):
+            _narrow(path)
+
+    def make_readable(self, path: str) -> os.stat_result:
+        """Return its status, with the true mode."""
+        with _modes:
+            info = _widened[path][0] if path in _widened else os.lstat(path)
+            if _readable(info) != info.st_mode:
+                chmod(path, _readable(info))
+                _widened.setdefault(path, []).append(info)
+                self._paths.append(path)
+        return info
 
 
 def chmod(path: str, mode: int) -> None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-from contextlib import suppress
-from functools import partial
 
 from . import frames, kernel
+from .lean import partial, suppress
 from .output import OutputBuffer
 from .spawn import spawn
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 import stat
-import threading
 import time
-from contextlib import suppress
-from queue import SimpleQueue
 
 from . import processes
 from .changes import changed_files
+from .lean import Lock, SimpleQueue, partial, start_new_thread, suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,9 +39,9 @@ class DiskWatch:
         self._churn = 0  # all change of the underlying disk so far, in either direction
         self._churn_when_measured = 0
         self._routine_due = time.monotonic() + _MIN_REST
-        self._measuring = threading.Lock()
+        self._measuring = Lock()
         self._requests: SimpleQueue[Callback | None] = SimpleQueue()
-        threading.Thread(target=self._serve, daemon=True).start()
+        start_new_thread(self._serve, ())
 
     def poll(self) -> None:
         if self._requests.empty() and self._is_due():
@@ -110,10 +108,10 @@ class DiskWatch:
         return True
 
     def _stop_writers(self) -> None:
-        stopped = threading.Event()
+        stopped: SimpleQueue[None] = SimpleQueue()
         self._reactor.soon(self._stop)
-        self._reactor.soon(stopped.set)
-        stopped.wait()
+        self._reactor.soon(partial(stopped.put, None))
+        stopped.get()
 
     def _changed_files(self) -> Iterator[os.stat_result]:
         yield from _deleted_but_open(self._layout)

@@ -6,9 +6,9 @@ import ctypes
 import os
 import resource
 import struct
-from contextlib import suppress
 
 from . import seccomp, syscalls
+from .lean import suppress
 
 _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
 _SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_TSYNC = 1, 1

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 
+from .lean import suppress
 from .nesting import is_within
 from .processes import end_sandbox
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import resource
-from collections import Counter
-from contextlib import suppress
 
 from . import kernel, processes
+from .lean import suppress
 from .writers import Writers
 
 TYPE_CHECKING = False
@@ -45,7 +44,7 @@ class Limits:
         self._tasks_outside: int = settings.get("tasks_outside", 0)  # our user's, in another pid namespace
         self._files_seen = 0
         self._writers = Writers(reaper, self.running, settings["limits"]["disk"])
-        self._hits: Counter[str] = Counter()
+        self._hits = {"memory": 0, "pids": 0, "disk": 0}
         self._counters = _open_counters()
         self._known: set[int] = set()
         self._pids_hits_seen = self._newest_pid = 0
@@ -68,7 +67,7 @@ class Limits:
             _lower_rlimit(resource.RLIMIT_NPROC, self.pids + self._tasks_outside + processes.foreign_tasks())
 
     def hits(self) -> dict[str, int]:
-        counts = {name: self._hits[name] for name in ("memory", "pids", "disk")}
+        counts = self._hits.copy()
         for name, fd in self._counters.items():
             words = os.pread(fd, 4096, 0).split()
             counts[name] += int(dict(zip(words[::2], words[1::2])).get(_KERNEL_COUNTERS[name][0], 0))
@@ -112,12 +111,13 @@ class Limits:
         """After a hit of the pids limit, kill a finished command's leftovers, unless they had little part in it."""
         tasks = _tasks_by_mark()
         is_crowded = self._guest_threads + sum(tasks.values()) > self.pids * 3 // 4
-        if tasks[mark] >= self.pids // 3 or (is_crowded and tasks[mark] == max(tasks.values(), default=0)):
+        its_own = tasks.get(mark, 0)
+        if its_own >= self.pids // 3 or (is_crowded and its_own == max(tasks.values(), default=0)):
             self._reaper.kill_marked({mark})
 
     def evict_hoarder(self) -> bool:
         """Kill the leftovers of a finished command if they hold much of the pids limit, as a fork bomb's do."""
-        for mark, count in _tasks_by_mark().most_common(1):
+        for mark, count in list(_tasks_by_mark().items())[:1]:
             if mark not in self.running and count >= self.pids // 3:
                 self._reaper.kill_marked({mark})
                 return True
@@ -162,7 +162,7 @@ class Limits:
             if tasks >= self.pids - 2:
                 self.record("pids")
             if tasks > self.pids:  # The rlimit does not bind root.
-                self._reaper.kill_marked(mark for mark, _ in _tasks_by_mark().most_common(1))
+                self._reaper.kill_marked(list(_tasks_by_mark())[:1])
 
     def _check_full(self, again: bool) -> None:
         """Count the root filling up. While it stays full, only a command that says so counts `again`."""
@@ -181,11 +181,8 @@ class Limits:
         self._writers.stop()
 
 
-def _tasks_by_mark() -> Counter[int | None]:
-    tasks: Counter[int | None] = Counter()
-    for pid, threads, _ in processes.census():
-        tasks[processes.mark_of(pid)] += threads
-    return tasks
+def _tasks_by_mark() -> dict[int | None, int]:
+    return processes.totals_by_mark((pid, threads) for pid, threads, _ in processes.census())
 
 
 def _open_counters() -> dict[str, int]:

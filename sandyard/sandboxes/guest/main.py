@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import resource
-import signal
 import sys
 import time
 
 from . import kernel
 from .commands import Command
 from .layout import Layout
+from .lean import signal
 from .limits import Limits
 from .link import Link
 from .processes import Reaper, end_sandbox

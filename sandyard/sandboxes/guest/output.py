@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from .frames import DATA, STDERR
 
 TYPE_CHECKING = False
@@ -37,8 +35,8 @@ class Tape:
         start = 0
         while start < len(self._data):
             stream = self._streams[start]
-            change = re.compile(b"[^\\x%02x]" % stream).search(self._streams, start)
-            end = change.start() if change else len(self._data)
+            change = self._streams.find(STDERR if stream == DATA else DATA, start)
+            end = len(self._data) if change < 0 else change
             yield stream, bytes(self._data[start:end])
             start = end
 

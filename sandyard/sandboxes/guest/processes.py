@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import signal
 import time
-from contextlib import suppress
-from functools import partial
 
 from . import kernel
+from .lean import partial, signal, suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,6 +63,15 @@ def census() -> Iterator[tuple[int, int, int]]:
         fields = read(f"{pid}/stat").rpartition(b")")[2].split()
         if fields:
             yield pid, max(int(fields[17]), 1), int(fields[21]) * _PAGE
+
+
+def totals_by_mark(amounts: Iterable[tuple[int, int]]) -> dict[int | None, int]:
+    """Add up an amount of each process, for each command. The largest total comes first."""
+    totals: dict[int | None, int] = {}
+    for pid, amount in amounts:
+        mark = mark_of(pid)
+        totals[mark] = totals.get(mark, 0) + amount
+    return dict(sorted(totals.items(), key=lambda total: -total[1]))
 
 
 def end_sandbox(reason: str = "") -> None:

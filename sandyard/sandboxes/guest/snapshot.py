@@ -16,7 +16,7 @@ import tarfile
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from . import archive
-from .changes import changed_files, chmod, make_readable
+from .changes import Widening, changed_files, chmod
 from .frames import MAX_CHUNK
 from .nesting import is_within
 from .tree import failure
@@ -81,8 +81,8 @@ class _Saving:
             return _head(path, info, tarfile.SYMTYPE, os.readlink(path)), None, 0
         if not stat.S_ISREG(info.st_mode):
             return b"", None, 0
-        with ExitStack() as briefly:
-            info = make_readable(path, briefly)
+        with Widening() as briefly:
+            info = briefly.make_readable(path)
             file = opened.enter_context(place.open())
         if info.st_nlink > 1:
             first = self._first_names.setdefault((info.st_dev, info.st_ino, info.st_mtime_ns), path)

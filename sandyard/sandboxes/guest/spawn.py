@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
-import signal
-from contextlib import ExitStack
 
 from . import processes
 from .layout import which
+from .lean import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,28 +27,24 @@ def spawn(
     script_fd: int | None = None,
 ) -> int:
     """Start `command` in the current folder and in a session of its own, and return its process id."""
+    if isinstance(command, str) and len(script := os.fsencode(command)) > _LONGEST_ARGUMENT:
+        with open(os.memfd_create("command"), "wb") as file:
+            file.write(script)
+            file.flush()
+            return spawn(f". /proc/self/fd/{SCRIPT_FD}", environment, shell, stdio, file.fileno())
     actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
     if os.isatty(stdio[0]):  # Opening it anew is what makes it the session's own, so that Ctrl-C and resizing work.
         actions[0] = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(stdio[0]), os.O_RDWR, 0)
-    with ExitStack() as cleanup:
-        if isinstance(command, str):
-            script = os.fsencode(command)
-            if len(script) > _LONGEST_ARGUMENT:
-                file = cleanup.enter_context(open(os.memfd_create("command"), "wb"))
-                file.write(script)
-                file.flush()
-                command, script_fd = f". /proc/self/fd/{SCRIPT_FD}", file.fileno()
-            if script_fd is not None:
-                actions.append((os.POSIX_SPAWN_DUP2, script_fd, SCRIPT_FD))
-            program: str | None = shell
-            arguments = [os.path.basename(shell), "-c", "--", command]
-        else:
-            program = command[0] if "/" in command[0] else which(command[0], environment)
-            arguments = command
-        if program is None:
-            raise OSError(errno.ENOENT, "command not found")
-        pid = os.posix_spawn(
-            program, arguments, environment, file_actions=actions, setsid=True, setsigdef=_RESET_SIGNALS
-        )
+    if script_fd is not None:
+        actions.append((os.POSIX_SPAWN_DUP2, script_fd, SCRIPT_FD))
+    if isinstance(command, str):
+        program: str | None = shell
+        arguments = [os.path.basename(shell), "-c", "--", command]
+    else:
+        program = command[0] if "/" in command[0] else which(command[0], environment)
+        arguments = command
+    if program is None:
+        raise OSError(errno.ENOENT, "command not found")
+    pid = os.posix_spawn(program, arguments, environment, file_actions=actions, setsid=True, setsigdef=_RESET_SIGNALS)
     processes.offer_to_oom_killer(pid)
     return pid

@@ -8,11 +8,9 @@ from __future__ import annotations
 import _socket
 import os
 import select
-import signal
-from contextlib import suppress
-from functools import partial
 
 from . import frames, kernel
+from .lean import partial, signal, suppress
 from .spawn import SCRIPT_FD, spawn
 
 TYPE_CHECKING = False

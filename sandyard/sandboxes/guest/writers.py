@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
 
 from . import processes
 
@@ -29,10 +28,9 @@ class Writers:
     def stop(self) -> None:
         self._strikes = self._strikes + 1 if time.monotonic() < self._last_strike + _FORGIVEN_AFTER else 1
         self._last_strike = time.monotonic()
-        written: Counter[int | None] = Counter()
-        for pid in processes.pids():
-            written[processes.mark_of(pid)] += processes.figure(f"{pid}/io", b"wchar:") or 0
-        suspects = {mark for mark, size in written.most_common(1) if size >= self._much}
+        sizes = ((pid, processes.figure(f"{pid}/io", b"wchar:") or 0) for pid in processes.pids())
+        written = processes.totals_by_mark(sizes)
+        suspects = {mark for mark in list(written)[:1] if written[mark] >= self._much}
         if self._strikes > 1:
             suspects.update(self._running if self._strikes == 2 else written)
         self._reaper.kill_marked(suspects)
