@@ -1,50 +1,53 @@
-"""Print every row, and exit 1 unless each Sandyard backend reaches the required speed-ups and keeps memory flat."""
+"""Measure Sandyard beside other ways to run a command, and exit 1 if it misses a target."""
 
+import argparse
 import os
 import platform
 import sys
+from dataclasses import replace
 
-from benchmarks import download
-from benchmarks.measure import Timings, measure
-from benchmarks.rows import EXECUTE, LEASE, ROWS, Row
-from benchmarks.subjects import BASELINE, SANDYARD, SUBJECTS, Subject
-
-REQUIRED_SPEEDUPS = {EXECUTE: 20, LEASE: 50}
-
-
-def speedup(timings: dict[Subject, Timings], subject: Subject) -> float:
-    return timings[BASELINE].median / timings[subject].median
+from benchmarks import report
+from benchmarks.figures import Results
+from benchmarks.measure import measure
+from benchmarks.rows import ROWS
+from benchmarks.subjects import PEERS
+from benchmarks.targets import judge
 
 
-def print_row(row: Row, timings: dict[Subject, Timings]) -> None:
-    title = f"{row.name}, {row.rounds * row.burst} samples"
-    print(f"\n{title:<36}{'median ms':>11}{'p99 ms':>11}{'speed-up':>11}")
-    for subject, timing in timings.items():
-        figures = f"{timing.median * 1000:>11.2f}{timing.p99 * 1000:>11.2f}{speedup(timings, subject):>10.1f}x"
-        print(f"  {subject.name:<34}{figures}", flush=True)
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)}; by default all")
+    parser.add_argument("--rounds", type=int, metavar="N", help="take N rounds of each row")
+    parser.add_argument("--no-peers", action="store_true", help="leave out SWE-ReX and llm-sandbox")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.rows if name not in ROWS]:
+        parser.error(f"no row is named {unknown[0]}. Choose from: {', '.join(ROWS)}")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    return arguments
 
 
 def main() -> int:
+    arguments = parse_arguments()
+    left_out = PEERS if arguments.no_peers else ()
     print(
         f"{platform.system()} {platform.release()} on {platform.machine()}, {os.cpu_count()} cores, "
         f"load average {os.getloadavg()[0]:.1f}, Python {platform.python_version()}"
     )
-    is_flat = download.main() == 0  # first, while the process has no freed memory in which growth could hide
-    results = {}
-    for row in ROWS:
-        results[row] = measure(row, SUBJECTS)
-        print_row(row, results[row])
+    results: Results = {}
+    for name in arguments.rows or ROWS:
+        row = ROWS[name]
+        if row.needs and not row.needs.exists():
+            print(f"\nSkipping {name}: {os.path.relpath(row.needs)} is absent.")
+            continue
+        subjects = [subject for subject in row.subjects if subject not in left_out]
+        for figure, taken in measure(replace(row, subjects=subjects, rounds=arguments.rounds or row.rounds)).items():
+            results[figure] = taken
+            print(f"\n{report.figure_table(figure, taken)}", flush=True)
 
-    print()
-    verdicts = []
-    for row, required in REQUIRED_SPEEDUPS.items():
-        for subject in SANDYARD:
-            ratio = speedup(results[row], subject)
-            verdicts.append(ratio >= required)
-            print(
-                f"{'ok' if verdicts[-1] else 'TOO SLOW'}: {subject.name}, {row.name}: {ratio:.1f}x (needs {required}x)"
-            )
-    return 0 if is_flat and all(verdicts) else 1
+    verdicts = list(judge(results))
+    print(f"\n{report.summary_table(results)}\n\n{report.verdict_table(verdicts)}")
+    return 1 if any(verdict.is_missed for verdict in verdicts) else 0
 
 
 if __name__ == "__main__":

@@ -3,13 +3,15 @@
 import io
 import subprocess
 import tarfile
+from contextlib import AbstractContextManager
+from pathlib import Path
 
 import docker
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
 
-class PlainDocker(BaseSandbox):
+class PlainDocker(BaseSandbox, AbstractContextManager):
     """One `docker exec` for each command, under the stock file tools. It sets no limits."""
 
     def __init__(self, image: str) -> None:
@@ -19,7 +21,7 @@ class PlainDocker(BaseSandbox):
         try:
             self._container.start()
         except BaseException:
-            self.close()
+            self.__exit__()
             raise
 
     @property
@@ -43,19 +45,47 @@ class PlainDocker(BaseSandbox):
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
         return [FileDownloadResponse(path=path, content=self._download(path)) for path in paths]
 
-    def close(self) -> None:
+    def upload(self, local: Path, remote: str) -> None:
+        archive = io.BytesIO()
+        # The default format would add a second header to each file, for the fraction of its time.
+        with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
+            tar.add(local, remote.lstrip("/"))
+        self._container.put_archive("/", archive.getvalue())
+
+    def download(self, remote: str, local: Path) -> None:
+        """Both paths must end in the same name."""
+        with self._archive_of(remote) as tar:
+            tar.extractall(local.parent, filter="fully_trusted")  # the fastest, and the files are the benchmark's own
+
+    def __exit__(self, *_: object) -> None:
         self._container.remove(force=True)
         self._client.close()
 
     def _download(self, path: str) -> bytes:
-        chunks, _ = self._container.get_archive(path)
-        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as tar:
+        with self._archive_of(path) as tar:
             return tar.extractfile(tar.next()).read()
 
+    def _archive_of(self, path: str) -> tarfile.TarFile:
+        chunks, _ = self._container.get_archive(path)
+        return tarfile.open(fileobj=io.BytesIO(b"".join(chunks)))
 
-class BareShell:
+
+class DockerCopy(PlainDocker):
+    """The same archive calls from `docker cp`, which streams, and packs faster than Python does."""
+
+    def upload(self, local: Path, remote: str) -> None:
+        subprocess.run(["docker", "cp", local, f"{self.id}:{remote}"], check=True, capture_output=True)
+
+    def download(self, remote: str, local: Path) -> None:
+        subprocess.run(["docker", "cp", f"{self.id}:{remote}", local], check=True, capture_output=True)
+
+
+class BareShell(AbstractContextManager):
     """`bash -c` on the host: the cost of the command itself."""
 
     def execute(self, command: str) -> ExecuteResponse:
         done = subprocess.run(["bash", "-c", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         return ExecuteResponse(output=done.stdout, exit_code=done.returncode)
+
+    def __exit__(self, *_: object) -> None:
+        pass

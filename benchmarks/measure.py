@@ -1,44 +1,44 @@
 """Take one row's samples so that a change in the machine's load falls on every subject alike."""
 
-import math
 import random
-import statistics
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 
-from benchmarks.rows import Row
-from benchmarks.subjects import Subject
-
-WARM_UP_SAMPLES = 2
-
-
-@dataclass
-class Timings:
-    """Samples in seconds."""
-
-    samples: list[float] = field(default_factory=list)
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.samples)
-
-    @property
-    def p99(self) -> float:
-        """By nearest rank, so the slowest sample when there are fewer than 100."""
-        return sorted(self.samples)[math.ceil(0.99 * len(self.samples)) - 1]
+from benchmarks.figures import Results, Samples
+from benchmarks.trials import Subject, Trial
+from benchmarks.worker import in_worker
 
 
-def measure(row: Row, subjects: list[Subject]) -> dict[Subject, Timings]:
-    """Time `row` on each subject that can do it. They take turns, and no sample after the warm-up is dropped."""
-    timings = {subject: Timings() for subject in subjects if subject.sandboxed or not row.needs_sandbox}
+@dataclass(frozen=True)
+class Row:
+    """One trial, sampled `rounds * burst` times on each subject after `warm_up` samples that do not count."""
+
+    trial: Trial
+    subjects: Sequence[Subject]
+    rounds: int
+    burst: int = 1
+    warm_up: int = 1
+    needs: Path | None = None
+
+
+def measure(row: Row) -> Results:
+    """The subjects take turns, and no sample after the warm-up is dropped."""
+    results: Results = {}
     # A fixed order would make one subject always pay for what Docker tidies up after another.
     order = random.Random(0)
     with ExitStack() as stack:
-        samplers = {subject: stack.enter_context(row.trial(subject)) for subject in timings}
+        samplers = {
+            subject.name: stack.enter_context(in_worker(row.trial, subject) if subject.python else row.trial(subject))
+            for subject in row.subjects
+        }
         for sample in samplers.values():
-            for _ in range(WARM_UP_SAMPLES):
-                sample()
+            for _ in range(row.warm_up):
+                list(sample())
         for _ in range(row.rounds):
-            for subject in order.sample(list(samplers), len(samplers)):
-                timings[subject].samples += [samplers[subject]() for _ in range(row.burst)]
-    return timings
+            for name in order.sample(list(samplers), len(samplers)):
+                for _ in range(row.burst):
+                    for figure, value in samplers[name]():
+                        results.setdefault(figure, {}).setdefault(name, Samples()).values.append(value)
+    return {figure: {name: taken[name] for name in samplers if name in taken} for figure, taken in results.items()}

@@ -1,34 +1,24 @@
-"""Who is timed. To add a subject, add it to `SUBJECTS`."""
+"""Who is measured."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from benchmarks.baselines import BareShell, PlainDocker
-from sandyard import SandboxManager
+from benchmarks.baselines import BareShell, DockerCopy, PlainDocker
+from benchmarks.trials import Subject
 from sandyard.backends import DockerBackend, LocalBackend
 
 IMAGE = "sandyard-python"
+_ON_DOCKER = {"image": IMAGE, "providers": {"docker": {"pull": False}}}
 
+LOCAL = Subject("Sandyard local", LocalBackend)
+DOCKER = Subject("Sandyard Docker", partial(DockerBackend, **_ON_DOCKER))
+BARE = Subject("no sandbox", BareShell)
+PLAIN = Subject("plain Docker", partial(PlainDocker, IMAGE))
+DOCKER_CLI = Subject("docker CLI", partial(DockerCopy, IMAGE))
 
-@dataclass(frozen=True)
-class Subject:
-    """A way to start a backend. One that is not `sandboxed` has `execute` alone."""
-
-    name: str
-    start: Callable[[], AbstractContextManager[Any]]
-    sandboxed: bool = True
-    pool: Callable[[], SandboxManager] | None = None
-
-
-BASELINE = Subject("plain docker exec", lambda: closing(PlainDocker(IMAGE)))
-SANDYARD = [
-    Subject(
-        "DockerBackend",
-        lambda: DockerBackend(image=IMAGE),
-        pool=lambda: SandboxManager(provider="docker", image=IMAGE, warm=1),
-    ),
-    Subject("LocalBackend", LocalBackend, pool=lambda: SandboxManager(provider="local", warm=1)),
-]
-SUBJECTS = [BASELINE, *SANDYARD, Subject("no sandbox", lambda: nullcontext(BareShell()), sandboxed=False)]
+SANDYARD = (LOCAL, DOCKER)
+PEERS = ()
+CONFIGS: dict[str, dict[str, Any]] = {
+    LOCAL.name: {"provider": "local"},
+    DOCKER.name: {"provider": "docker", **_ON_DOCKER},
+}

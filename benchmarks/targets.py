@@ -1,0 +1,73 @@
+"""What Sandyard must reach, and the verdict on each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from benchmarks.figures import MB, Figure, Results
+from benchmarks.subjects import BARE, DOCKER, DOCKER_CLI, LOCAL, PLAIN, SANDYARD
+from benchmarks.trials import Subject
+
+
+@dataclass(frozen=True)
+class Target:
+    """A ceiling on a figure: `most` times the median `of` another subject or figure, or else `most` itself."""
+
+    figure: Figure
+    most: float
+    of: Subject | Figure | None = None
+    subjects: Sequence[Subject] = SANDYARD
+    statistic: str = "median"
+
+
+TARGETS = [
+    Target(Figure.EXECUTE, 2, of=BARE),
+    Target(Figure.READ, 1 / 100, of=PLAIN),
+    Target(Figure.WRITE, 1 / 100, of=PLAIN),
+    Target(Figure.EDIT, 1 / 100, of=PLAIN),
+    Target(Figure.LS, 1 / 100, of=PLAIN),
+    Target(Figure.START, 0.2, of=PLAIN, subjects=[LOCAL]),
+    Target(Figure.START, 0.8, of=PLAIN, subjects=[DOCKER]),
+    Target(Figure.LEASE, 1 / 50, of=PLAIN),
+    Target(Figure.BYTES_UP, 1, of=PLAIN),
+    Target(Figure.BYTES_DOWN, 1, of=PLAIN),
+    Target(Figure.TREE_UP, 1, of=PLAIN),
+    Target(Figure.TREE_DOWN, 1, of=PLAIN),
+    Target(Figure.STREAM_MEMORY, 50 * MB, statistic="p99"),
+    Target(Figure.BUSY_UP, 10, of=Figure.IDLE, statistic="p99"),
+    Target(Figure.BUSY_DOWN, 10, of=Figure.IDLE, statistic="p99"),
+    Target(Figure.GREP, 1, of=PLAIN),
+    Target(Figure.GLOB, 1, of=PLAIN),
+    Target(Figure.HUMANEVAL, 3, of=BARE, subjects=[LOCAL]),
+    Target(Figure.CLI, 1, of=DOCKER_CLI, subjects=[LOCAL]),
+    Target(Figure.GUEST_MEMORY, 15 * MB, statistic="p99"),
+    Target(Figure.PROXY_MEMORY, 10 * MB, statistic="p99"),
+]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: Target
+    subject: Subject
+    reached: float | None
+    """In the terms of `target.most`. It is `None` if the subject to compare with was left out."""
+
+    @property
+    def is_missed(self) -> bool:
+        return self.reached is not None and self.reached > self.target.most
+
+
+def judge(results: Results) -> Iterator[Verdict]:
+    """Give a verdict for each subject of each target whose figure was measured."""
+    for target in TARGETS:
+        if target.figure in results:
+            for subject in target.subjects:
+                yield Verdict(target, subject, _reached(target, subject, results))
+
+
+def _reached(target: Target, subject: Subject, results: Results) -> float | None:
+    value = getattr(results[target.figure][subject.name], target.statistic)
+    if target.of is None:
+        return value
+    figure, other = (target.of, subject) if isinstance(target.of, Figure) else (target.figure, target.of)
+    reference = results[figure].get(other.name)
+    return value / reference.median if reference else None

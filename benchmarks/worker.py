@@ -1,0 +1,43 @@
+"""Runs a trial in another process, which takes the samples itself. Only the standard library is imported here."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.trials import Readings, Sampler, Subject, Trial
+
+
+@contextmanager
+def in_worker(trial: Trial, subject: Subject) -> Iterator[Sampler]:
+    """Like `trial(subject)`, in a fresh process of the subject's `python`."""
+    command, root = [subject.python, "-m", __name__], Path(__file__).parents[1]
+    with subprocess.Popen(command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+
+        def ask(request: bytes = b"\n") -> Readings:
+            worker.stdin.write(request)
+            worker.stdin.flush()
+            return pickle.load(worker.stdout)
+
+        ask(pickle.dumps((trial, subject)))
+        yield ask
+    if worker.returncode:
+        raise RuntimeError(f"The worker for {subject.name} failed, and has said why above")
+
+
+def _serve() -> None:
+    """Answer once when the trial is set up, and then with a sample for each line of input."""
+    with open(os.dup(1), "wb", buffering=0) as answers:
+        os.dup2(2, 1)  # What a subject prints must not be taken for an answer.
+        trial, subject = pickle.load(sys.stdin.buffer)
+        with trial(subject) as sample:
+            pickle.dump([], answers)
+            for _ in sys.stdin.buffer:
+                pickle.dump(list(sample()), answers)
+
+
+if __name__ == "__main__":
+    _serve()
