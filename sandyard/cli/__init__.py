@@ -18,14 +18,14 @@ __all__ = ["main"]
 
 # Each is a module with a function of the same name, and with a `Parser` if it reads its arguments in its own way.
 # One that has subcommands of its own has an `app` instead.
-_SANDBOX_COMMANDS = ("run", "batch", "doctor", "create", "exec", "shell", "cp", "ls", "rm", "gc", "log")
+_SANDBOX_COMMANDS = ("run", "batch", "doctor", "init", "create", "exec", "shell", "cp", "ls", "rm", "gc", "log")
 _SUBCOMMANDS = (*_SANDBOX_COMMANDS, "agent", "chat", "acp", "mcp", "conversations")
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(context: typer.Context, asked: bool) -> None:
+    if asked and not context.resilient_parsing:  # which is how a half-typed line is read for completion
         print(f"sandyard {__version__}")
         raise typer.Exit
 
