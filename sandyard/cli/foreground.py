@@ -8,7 +8,8 @@ from typer.core import TyperCommand
 
 from sandyard import Sandbox
 from sandyard.cli.messages import reporting_failures, say
-from sandyard.cli.streams import LiveOutput, piped_stdin
+from sandyard.cli.output import LiveOutput
+from sandyard.cli.streams import piped_stdin
 from sandyard.sandboxes.batch.results import result_line
 from sandyard.sandboxes.limits import explain_limit
 

@@ -1,7 +1,6 @@
 """Sandyard's own words. Messages go to stderr, which leaves stdout to the command, to results and to listings."""
 
 import os
-import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,8 @@ import typer
 
 from sandyard import ConfigError, SandyardError
 from sandyard.cli.escapes import plain
+
+_BROKEN_PIPE = 141  # as after SIGPIPE, which Windows lacks
 
 
 def say(message: str) -> None:
@@ -37,7 +38,7 @@ def reporting_failures(*, exit_code: int = 1, usage_exit_code: int = 2) -> Itera
     except BrokenPipeError:
         # The reader has what it wanted, as with `| head`.
         _discard_further_output()
-        raise typer.Exit(128 + signal.SIGPIPE) from None
+        raise typer.Exit(_BROKEN_PIPE) from None
     except SandyardError as error:
         say(str(error))
         raise typer.Exit(usage_exit_code if isinstance(error, ConfigError) else exit_code) from None

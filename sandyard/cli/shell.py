@@ -1,12 +1,12 @@
 """`sandyard shell`: an interactive shell in a named sandbox."""
 
 import asyncio
-import os
+import sys
 
 import typer
 
-from sandyard import ConfigError, Result, Sandbox
-from sandyard.cli import options, terminal
+from sandyard import ConfigError, Sandbox
+from sandyard.cli import options
 from sandyard.cli.foreground import ForegroundParser, reporting_own_failures
 from sandyard.cli.messages import say
 from sandyard.sandboxes.limits import explain_limit
@@ -19,17 +19,17 @@ def shell(name: options.NameArgument) -> None:
 
     Exits with the shell's code, or 125 when Sandyard itself failed. The sandbox goes on running.
     """
+    with reporting_own_failures():
+        if sys.platform == "win32":
+            raise ConfigError(f"A shell needs a Unix terminal. Use WSL, or: sandyard exec {name} -c COMMAND")
+    from sandyard.cli import terminal
+
     # A hang-up is no failure to report, and it can also cut short the report of one.
     with terminal.ending_on_hang_up(), reporting_own_failures():
         if not terminal.is_there():
             raise ConfigError(f"A shell needs a terminal. Without one, use: sandyard exec {name} -c COMMAND")
         with terminal.ending_on_hang_up(), Sandbox.attach(name) as box:
-            result = asyncio.run(_interact(box))
+            result = asyncio.run(terminal.hand_over_shell(box))
             if explanation := explain_limit(result, box):
                 say(explanation)
     raise typer.Exit(result.exit_code)
-
-
-async def _interact(box: Sandbox) -> Result:
-    variables = {"TERM": kind} if (kind := os.environ.get("TERM")) else None
-    return await terminal.hand_over(await box.aspawn('exec "$SHELL"', pty=terminal.size(), env=variables))

@@ -1,4 +1,4 @@
-"""Lends this process's terminal to a process in a sandbox."""
+"""Lends this process's terminal to a shell in a sandbox."""
 
 import asyncio
 import errno
@@ -12,9 +12,10 @@ from contextlib import contextmanager, suppress
 
 import typer
 
-from sandyard import Process, Result, SandyardError
+from sandyard import Process, Result, Sandbox, SandyardError
+from sandyard.cli.output import Outlet
 from sandyard.cli.screen import ScreenFilter
-from sandyard.cli.streams import Outlet, read_as_it_comes
+from sandyard.cli.streams import read_as_it_comes
 
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
@@ -37,17 +38,19 @@ def ending_on_hang_up() -> Iterator[None]:
         raise typer.Exit(128 + signal.SIGHUP) from None
 
 
-def size() -> tuple[int, int]:
+def _size() -> tuple[int, int]:
     """Rows and columns. A terminal whose size was never set reports zeros."""
     columns, rows = os.get_terminal_size(sys.stdout.fileno())
     return rows or 24, columns or 80
 
 
-async def hand_over(process: Process) -> Result:
-    """Pass keys, output and the window's size until the process ends. However that goes, the terminal is put back.
+async def hand_over_shell(box: Sandbox) -> Result:
+    """Pass keys, output and the window's size until the shell ends. However that goes, the terminal is put back.
 
     Raises `typer.Exit` on a signal that would have ended this process, and when the terminal's input ends.
     """
+    variables = {"TERM": kind} if (kind := os.environ.get("TERM")) else None
+    process = await box.aspawn('exec "$SHELL"', pty=_size(), env=variables)
     loop = asyncio.get_running_loop()
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGWINCH, *_ENDING_SIGNALS):
@@ -103,5 +106,5 @@ async def _send_keys(process: Process) -> int:
 
 async def _obey(signals: asyncio.Queue[int], process: Process) -> int:
     while (number := await signals.get()) == signal.SIGWINCH:
-        await process.aresize(*size())
+        await process.aresize(*_size())
     return number
