@@ -3,6 +3,7 @@
 import textwrap
 import time
 from dataclasses import dataclass
+from typing import Annotated
 
 import typer
 
@@ -11,8 +12,10 @@ from sandyard.cli import options
 from sandyard.cli.escapes import plain
 from sandyard.cli.messages import reporting_failures
 from sandyard.sandboxes import portal
+from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import ImageMissingError
 from sandyard.sandboxes.providers import Enforcement, choose_provider, load_provider, provider_names
+from sandyard.sandboxes.providers.registry import provider_class, require_provider
 
 # A start elsewhere may cost money, so other providers get one only when they are the configured one.
 _FREE_TO_START = ("local", "docker")
@@ -20,18 +23,27 @@ _FREE_TO_START = ("local", "docker")
 
 @dataclass
 class _Diagnosis:
-    works: bool = False
+    works: bool | None = False  # None if it was not tried
     detail: str = ""
     enforcement: Enforcement | None = None
 
 
-def doctor(config_file: options.ConfigOption = None) -> None:
+def doctor(
+    provider: Annotated[
+        str | None,
+        typer.Argument(metavar="PROVIDER", help="Take this for the configured one.", autocompletion=provider_names),
+    ] = None,
+    config_file: options.ConfigOption = None,
+) -> None:
     """Show which providers work here, and how to mend the rest.
 
-    Starts a trial sandbox on each, and never pulls an image. Exits 0 if the configured provider works.
+    Starts a trial sandbox on local, docker and the configured provider, and never pulls an image. Exits 0 if the
+    configured provider works.
     """
     with reporting_failures():
         config = Config.load(config_file)
+        if provider is not None:
+            config = config.merge(provider=require_provider(provider))
         working = set()
         for name in provider_names():
             diagnosis = _examine(name, config)
@@ -49,6 +61,10 @@ def doctor(config_file: options.ConfigOption = None) -> None:
 def _examine(name: str, config: Config) -> _Diagnosis:
     diagnosis = _Diagnosis()
     try:
+        if not _is_set_up(name, config):
+            keys = " and ".join(provider_class(name).key_variables)
+            missing = f"It has no settings here, and {keys} cannot be found." if keys else "It has no settings here."
+            return _Diagnosis(None, f"{missing} To try it, run: sandyard doctor {name}")
         diagnosis.enforcement = portal.run(load_provider(name, config).probe())
         if name in (*_FREE_TO_START, config.provider):
             diagnosis.detail = f"A sandbox started, ran a command and closed in {_time_trial(name, config):.2f} s."
@@ -62,6 +78,12 @@ def _examine(name: str, config: Config) -> _Diagnosis:
     except SandyardError as error:
         diagnosis.detail = str(error)
     return diagnosis
+
+
+def _is_set_up(name: str, config: Config) -> bool:
+    """Whether anything here speaks of it. Asking the rest would load their SDKs, which takes seconds."""
+    is_named = name in (*_FREE_TO_START, config.provider, *config.providers)
+    return is_named or any(map(read_variable, provider_class(name).key_variables))
 
 
 def _time_trial(name: str, config: Config) -> float:
@@ -92,5 +114,7 @@ def _show(name: str, diagnosis: _Diagnosis) -> None:
     typer.echo(textwrap.indent(plain("\n".join(lines)), "  ") + "\n")
 
 
-def _verdict(works: bool) -> str:
+def _verdict(works: bool | None) -> str:
+    if works is None:
+        return "was not tried"
     return typer.style("works", fg="green") if works else typer.style("is not ready", fg="red")

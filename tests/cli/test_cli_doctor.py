@@ -76,6 +76,25 @@ def test_a_missing_image_is_named_and_not_pulled(
     assert {request.split()[0] for request in requests_to_an_empty_daemon} == {"GET"}
 
 
+def test_no_sdk_is_loaded_for_a_provider_that_is_not_set_up(sandyard, monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    run = sandyard("doctor")
+    loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in run.stderr.decode().splitlines()}
+    assert loaded & {"docker", "kubernetes", "e2b", "modal", "daytona"} <= {"docker"}
+    assert "typer" in loaded
+    assert b"e2b was not tried\n  It has no settings here, and E2B_API_KEY cannot be found" in run.stdout
+
+
+def test_a_provider_is_examined_if_it_is_named_or_has_a_key(sandyard, monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    Path(".env").write_text("MODAL_TOKEN_ID=half-of-a-token")
+    run = sandyard("doctor", "kubernetes")
+    assert run.returncode == 1
+    assert b"kubernetes is not ready" in run.stdout
+    assert b"has no key. Set MODAL_TOKEN_SECRET" in run.stdout
+
+
 def test_a_bad_setting_is_named(sandyard):
     Path("other.toml").write_text("[limits]\nmemroy = 1")
     run = sandyard("doctor", "--config", "other.toml")
