@@ -1,6 +1,9 @@
 """`create_sandbox_agent`: what an agent needs, opened in order and closed however the run ends."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -13,6 +16,7 @@ from sandyard.agent.models import load_model
 from sandyard.agent.scope import AgentScope
 from sandyard.agent.skills import with_skills
 from sandyard.agent.storage import Storage, open_storage
+from sandyard.agent.tools.mcp import Servers, connect
 from sandyard.agent.tools.modules import load_tools
 from sandyard.backends.composite import SandyardBackend
 from sandyard.sandboxes import mounts, portal
@@ -35,26 +39,21 @@ def create_sandbox_agent(
 
 
 class SandboxAgent:
-    """Its attributes are set on entry."""
+    """`open_agent` for `with` and `async with`, showing only the graph."""
 
-    graph: Graph
-    backend: SandyardBackend
-    config: Config
-    storage: Storage
-    mcp: Any = None
-    throwaway_thread: str
+    _parts: "OpenAgent"
 
     def __init__(self, model: str | BaseChatModel | None, config: Config | None, arguments: dict[str, Any]) -> None:
-        self._model, self._config, self._arguments = model, config, arguments
+        self._opening = partial(open_agent, model, config, arguments)
         self._opened: ExitStack | None = None
 
     def __enter__(self) -> Graph:
         if self._opened:
             raise SandyardError("This agent is open already. Use its graph, or create another")
-        with ExitStack() as stack:
-            self._open(stack)
-            self._opened = stack.pop_all()
-        return self.graph
+        stack = ExitStack()
+        self._parts = stack.enter_context(self._opening())
+        self._opened = stack
+        return self._parts.graph
 
     def __exit__(self, *exception: object) -> None:
         opened, self._opened = self._opened, None
@@ -73,35 +72,49 @@ class SandboxAgent:
     async def __aexit__(self, *exception: object) -> None:
         await portal.arun(portal.in_thread(self.__exit__))
 
-    def _open(self, stack: ExitStack) -> None:
-        self.config = config = with_skills(resolve_config(self._config, {}))
-        model = load_model(self._model, config.agent)
-        _check_mounts(config)
-        tools = [*load_tools(config), *(self._arguments.get("tools") or ())]
-        self.storage = storage = self._open_storage(stack)
-        if config.agent.mcp:
-            from sandyard.agent.tools import mcp
 
-            self.mcp = stack.enter_context(mcp.connect(config.agent.mcp))
-            tools += self.mcp.tools
+@dataclass(frozen=True)
+class OpenAgent:
+    """An agent and what it stands on, for the command line."""
+
+    graph: Graph
+    backend: SandyardBackend
+    config: Config
+    storage: Storage
+    mcp: Servers | None
+    throwaway_thread: str
+
+
+@contextmanager
+def open_agent(
+    model: str | BaseChatModel | None, config: Config | None, arguments: Mapping[str, Any]
+) -> Iterator[OpenAgent]:
+    config = with_skills(resolve_config(config, {}))
+    client = load_model(model, config.agent)
+    _check_mounts(config)
+    tools = [*load_tools(config), *(arguments.get("tools") or ())]
+    with ExitStack() as stack:
+        storage = _open_storage(stack, config, arguments)
+        servers = stack.enter_context(connect(config.agent.mcp)) if config.agent.mcp else None
+        tools += servers.tools if servers else ()
         scope = AgentScope(config)
-        self.throwaway_thread = scope.throwaway_thread
-        routes = {"/memories": memory_backend(config.agent, storage.store)}
-        self.backend = stack.enter_context(agent_backend(scope, routes))
-        ours = {"tools": tools, "backend": self.backend, "checkpointer": storage.checkpointer, "store": storage.store}
+        backend = stack.enter_context(agent_backend(scope, {"/memories": memory_backend(config.agent, storage.store)}))
+        ours = {"tools": tools, "backend": backend, "checkpointer": storage.checkpointer, "store": storage.store}
         recorders = [TurnRecorder(config, storage.store)] if storage.checkpointer else []
-        self.graph = build_graph(model, scope, recorders, {**self._arguments, **ours})
+        graph = build_graph(client, scope, recorders, {**arguments, **ours})
         if storage.checkpointer:
             stack.callback(storage.checkpointer.delete_thread, scope.throwaway_thread)
+        yield OpenAgent(graph, backend, config, storage, servers, scope.throwaway_thread)
 
-    def _open_storage(self, stack: ExitStack) -> Storage:
-        """The database is opened only for what the caller has not brought."""
-        checkpointer, store = self._arguments.get("checkpointer"), self._arguments.get("store")
-        if checkpointer is None or store is None:
-            ours = stack.enter_context(open_storage(self.config.agent))
-            checkpointer = ours.checkpointer if checkpointer is None else checkpointer
-            store = ours.store if store is None else store
-        return Storage(checkpointer, store)
+
+def _open_storage(stack: ExitStack, config: Config, arguments: Mapping[str, Any]) -> Storage:
+    """The database is opened only for what the caller has not brought."""
+    checkpointer, store = arguments.get("checkpointer"), arguments.get("store")
+    if checkpointer is None or store is None:
+        ours = stack.enter_context(open_storage(config.agent))
+        checkpointer = ours.checkpointer if checkpointer is None else checkpointer
+        store = ours.store if store is None else store
+    return Storage(checkpointer, store)
 
 
 def _check_mounts(config: Config) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from deepagents import create_deep_agent
+from deepagents.graph import DeepAgentState
 from deepagents.middleware.filesystem import FilesystemMiddleware
 from deepagents.middleware.subagents import GENERAL_PURPOSE_SUBAGENT
 from langchain.agents.middleware import AgentMiddleware, TodoListMiddleware
@@ -13,7 +14,7 @@ from langgraph.graph.state import CompiledStateGraph
 
 from sandyard.agent import memory
 from sandyard.agent.interrupts import InterruptibleGraph
-from sandyard.agent.middleware.approvals import pauses
+from sandyard.agent.middleware.approvals import SameRules, pauses
 from sandyard.agent.middleware.budget import Allowance, Budget, MainBudget
 from sandyard.agent.middleware.paths import RelativePathsMiddleware
 from sandyard.agent.middleware.prompt import SandboxPrompt, describe_sandbox
@@ -66,7 +67,8 @@ class _Builder:
         subagents = [*map(self._declared, settings.subagents), *map(self._equipped, self._given.get("subagents", ()))]
         names = [spec["name"] for spec in subagents]
         _refuse_repeats("agent.subagents", "sub-agents", names)
-        middleware = [MainBudget(settings, self._allowances), *self._common(settings.system_prompt), *recorders]
+        rules = pauses(settings.approve, self._given.get("interrupt_on"))
+        middleware = [MainBudget(settings, self._allowances), *self._common(rules, settings.system_prompt), *recorders]
         if isolated := [subagent.name for subagent in settings.subagents if subagent.isolated]:
             middleware.append(Isolation(self._scope, isolated))
         if GENERAL_PURPOSE not in names:
@@ -77,7 +79,9 @@ class _Builder:
             "middleware": _replaced_by_name(middleware, self._given.get("middleware", ())),
             "subagents": subagents,
             "skills": self._skills or None,
-            "interrupt_on": pauses(settings.approve, self._given.get("interrupt_on")) or None,
+            "interrupt_on": rules or None,
+            # Unless it is named, sub-agents get a state that saves all their messages again at every step.
+            "state_schema": self._given.get("state_schema", DeepAgentState),
         }
         graph: Graph = create_deep_agent(model, **{**self._given, **merged})
         graph.__class__ = InterruptibleGraph  # deepagents takes no class to build. Copies keep it.
@@ -91,10 +95,11 @@ class _Builder:
             recursion_limit=recursion_limit, configurable={"thread_id": self._scope.throwaway_thread}
         )
 
-    def _common(self, prompt: str = "", *, is_fork: bool = False) -> list[Middleware]:
+    def _common(self, rules: Mapping[str, Any], prompt: str = "", *, is_fork: bool = False) -> list[Middleware]:
         return [
             SandboxPrompt(describe_sandbox(self._config, is_fork=is_fork), memory.PROMPT, prompt),
             RelativePathsMiddleware(self._config.workdir),
+            SameRules(rules),
             TodoListMiddleware(),
             self._sandbox_tools,
         ]
@@ -123,12 +128,13 @@ class _Builder:
         """A sub-agent with what the main agent has. One that is compiled or remote cannot be added to."""
         if "runnable" in spec or "graph_id" in spec:
             return dict(spec)
-        ours = [Budget(self._settings, self._allowances), *self._common(is_fork=is_fork)]
+        rules = pauses(self._settings.approve, spec.get("interrupt_on", self._given.get("interrupt_on")))
+        ours = [Budget(self._settings, self._allowances), *self._common(rules, is_fork=is_fork)]
         return {
             **spec,
             **({"model": load_model(spec["model"], self._settings)} if "model" in spec else {}),
             "middleware": _replaced_by_name(ours, spec.get("middleware", ())),
-            "interrupt_on": pauses(self._settings.approve, spec.get("interrupt_on", self._given.get("interrupt_on"))),
+            "interrupt_on": rules,
         }
 
 

@@ -8,6 +8,7 @@ from sandyard import ConfigError
 from sandyard.cli import agent_options, options
 from sandyard.cli.messages import reporting_failures
 from sandyard.cli.streams import reserved_stdout
+from sandyard.sandboxes.errors import needing_extra
 
 
 @options.spreading_flags
@@ -20,10 +21,8 @@ def acp(model: agent_options.ModelOption = None, *, flags: options.SandboxFlags)
         config = options.overlay_flag(flags.load_config(), "agent.model", model)
         if not all(stat.S_IFMT(os.fstat(stream).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK) for stream in (0, 1)):
             raise ConfigError("acp talks to an editor through pipes. Have the editor start it, or use `sandyard chat`.")
-        try:
+        with needing_extra("acp", "acp"):
             from sandyard.agent.acp import serve
-        except ModuleNotFoundError as error:
-            raise ConfigError(f"acp needs the package {error.name}: pip install 'sandyard[acp]'") from error
         from sandyard.agent import create_sandbox_agent
 
         with reserved_stdout() as stdout, create_sandbox_agent(config=config) as graph:

@@ -7,6 +7,7 @@ from sandyard import ConfigError
 from sandyard.cli import options
 from sandyard.cli.messages import reporting_failures
 from sandyard.cli.streams import reserved_stdout
+from sandyard.sandboxes.errors import needing_extra
 
 
 @options.spreading_flags
@@ -17,10 +18,8 @@ def mcp(flags: options.SandboxFlags) -> None:
     """
     with reporting_failures():
         config = flags.load_config()
-        try:
+        with needing_extra("mcp", "mcp"):
             from sandyard.mcp_server.server import serve
-        except ModuleNotFoundError as error:
-            raise ConfigError(f"mcp needs the package {error.name}: pip install 'sandyard[mcp]'") from error
         if sys.stdin.isatty():
             raise ConfigError("mcp talks to a client through pipes. Add it to your editor's or agent's MCP servers.")
 

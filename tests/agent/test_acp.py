@@ -69,7 +69,7 @@ def editing(scripted, tmp_path):
                 ours[1].close()
                 await serving
                 theirs[1].close()
-                await asyncio.to_thread(lambda: agent.backend.sandbox_for(editor.session).destroy())
+                await asyncio.to_thread(lambda: agent._parts.backend.sandbox_for(editor.session).destroy())
 
     return editing
 

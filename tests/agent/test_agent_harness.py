@@ -47,7 +47,8 @@ def test_the_throwaway_thread_ends_with_the_block(scripted, provider_fields):
     async def use():
         async with opened as graph:
             await graph.ainvoke({"messages": "write"})
-            return await graph.ainvoke({"messages": "run"}), await opened.backend.asandbox_for(opened.throwaway_thread)
+            state = await graph.ainvoke({"messages": "run"})
+            return state, await opened._parts.backend.asandbox_for(opened._parts.throwaway_thread)
 
     state, box = asyncio.run(use())
     assert answer(state).startswith("42")
@@ -56,14 +57,14 @@ def test_the_throwaway_thread_ends_with_the_block(scripted, provider_fields):
     with pytest.raises(SandboxLostError):
         box.run("true")
     assert not list(saver.list(None))
-    assert not Conversations(opened.config, opened.storage).list()
+    assert not Conversations(opened._parts.config, opened._parts.storage).list()
 
 
 def test_a_lost_throwaway_sandbox_is_replaced_with_a_notice(scripted):
     scripted.script(shell("true"), last_result)
     opened = agent(scripted)
     with opened as graph:
-        opened.backend.sandbox_for(opened.throwaway_thread).destroy()
+        opened._parts.backend.sandbox_for(opened._parts.throwaway_thread).destroy()
         assert "previous sandbox was lost" in answer(run(graph))
 
 
@@ -234,7 +235,7 @@ def test_max_time_kills_a_subagents_command(scripted, way):
     scripted.script(call("execute", command="echo $$ > /pid; exec sleep 600", timeout=600), when="the errand")
     opened = agent(scripted, {"max_time": 1})
     with opened as graph:
-        box = opened.backend.sandbox_for(opened.throwaway_thread)
+        box = opened._parts.backend.sandbox_for(opened._parts.throwaway_thread)
         state = run(graph, way=way)
         # On a crowded machine the time may be up before the command starts, which leaves no file.
         assert box.run("while kill -0 $(cat /pid); do sleep 0.01; done", timeout=60).limit is None
@@ -279,5 +280,5 @@ def test_cancelling_a_run_kills_its_command(scripted):
 
     with opened as graph:
         asyncio.run(cancel_once_started(graph))
-        box = opened.backend.sandbox_for(opened.throwaway_thread)
+        box = opened._parts.backend.sandbox_for(opened._parts.throwaway_thread)
         assert "No such process" in box.run("while kill -0 $(cat /pid); do sleep 0.01; done", timeout=60).stderr

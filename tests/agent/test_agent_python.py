@@ -76,6 +76,6 @@ def test_max_time_interrupts_the_code(scripted):
     scripted.script(python("import time; time.sleep(600)", timeout=600))
     opened = agent(scripted, {"max_time": 1})
     with opened as graph:
-        box = opened.backend.sandbox_for(opened.throwaway_thread)
+        box = opened._parts.backend.sandbox_for(opened._parts.throwaway_thread)
         assert "max_time" in answer(run(graph))
         assert promptly(lambda: box.python("'my turn'")).value == "'my turn'"

@@ -290,7 +290,7 @@ def test_rewind_on_every_provider(provider_fields, config, turn):
         turn(graph, "one", shell("echo 1 > /a"))
         turn(graph, "two", shell("echo 2 > /a"))
         assert "another env" in cli("rewind", "work", "1", exit_code=2)
-        Conversations(agent.config, agent.storage).rewind("work", 1)
+        Conversations(agent._parts.config, agent._parts.storage).rewind("work", 1)
         assert turn(graph, "again", shell("cat /a; echo $NOT")).startswith("1\nstored\n")
 
 

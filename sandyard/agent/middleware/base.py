@@ -1,10 +1,10 @@
-"""The base of middleware that changes a request or refuses a call, written once for sync and async runs."""
+"""The base of middleware that changes a request or a reply, or refuses a call, written once for sync and async runs."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
-from langchain_core.messages import ToolCall, ToolMessage
+from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langgraph.types import Command
 
 ToolResult = ToolMessage | Command[Any]
@@ -26,21 +26,30 @@ def reviewed_call(request: ToolCallRequest) -> ToolCall:
 
 
 class Shaping(AgentMiddleware[Any, Any]):
-    def shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+    def _shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         return request
 
-    def refusal(self, request: ToolCallRequest) -> str | None:
+    def _amend(self, reply: AIMessage) -> None:
+        """Change the model's reply in place, before it is saved or reviewed."""
+
+    def _refusal(self, request: ToolCallRequest) -> str | None:
         """Why this call must not run, in words for the model."""
         return None
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: CallModel) -> ModelResponse[Any]:
-        return handler(self.shape(request))
+        return self._amended(handler(self._shape(request)))
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: AsyncCallModel) -> ModelResponse[Any]:
-        return await handler(self.shape(request))
+        return self._amended(await handler(self._shape(request)))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: CallTool) -> ToolResult:
-        return failed_call(request, why) if (why := self.refusal(request)) else handler(request)
+        return failed_call(request, why) if (why := self._refusal(request)) else handler(request)
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncCallTool) -> ToolResult:
-        return failed_call(request, why) if (why := self.refusal(request)) else await handler(request)
+        return failed_call(request, why) if (why := self._refusal(request)) else await handler(request)
+
+    def _amended(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
+        for message in response.result:
+            if isinstance(message, AIMessage):
+                self._amend(message)
+        return response

@@ -1,12 +1,11 @@
 """Relative paths in file tools, made to mean what they mean to the shell."""
 
 import posixpath
-from typing import Any
 
-from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
+from langchain.agents.middleware import ToolCallRequest
 from langchain_core.messages import AIMessage, ToolCall
 
-from sandyard.agent.middleware.base import AsyncCallModel, AsyncCallTool, CallModel, CallTool, ToolResult, reviewed_call
+from sandyard.agent.middleware.base import AsyncCallTool, CallTool, Shaping, ToolResult, reviewed_call
 
 _PATH_ARGUMENTS = {
     **dict.fromkeys(("read_file", "write_file", "edit_file", "delete"), "file_path"),
@@ -14,7 +13,7 @@ _PATH_ARGUMENTS = {
 }
 
 
-class RelativePathsMiddleware(AgentMiddleware[Any, Any]):
+class RelativePathsMiddleware(Shaping):
     """Makes a file tool's `job.py` mean `workdir/job.py`, where deepagents alone would take `/job.py`.
 
     The model's own message is corrected, so approvals and `permissions=` judge the path that will be used.
@@ -22,12 +21,6 @@ class RelativePathsMiddleware(AgentMiddleware[Any, Any]):
 
     def __init__(self, workdir: str = "/workspace") -> None:
         self._workdir = workdir
-
-    def wrap_model_call(self, request: ModelRequest[Any], handler: CallModel) -> ModelResponse[Any]:
-        return self._resolved(handler(request))
-
-    async def awrap_model_call(self, request: ModelRequest[Any], handler: AsyncCallModel) -> ModelResponse[Any]:
-        return self._resolved(await handler(request))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: CallTool) -> ToolResult:
         self._resolve(reviewed_call(request))
@@ -37,11 +30,9 @@ class RelativePathsMiddleware(AgentMiddleware[Any, Any]):
         self._resolve(reviewed_call(request))
         return await handler(request)
 
-    def _resolved(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
-        for message in response.result:
-            for call in message.tool_calls if isinstance(message, AIMessage) else ():
-                self._resolve(call)
-        return response
+    def _amend(self, reply: AIMessage) -> None:
+        for call in reply.tool_calls:
+            self._resolve(call)
 
     def _resolve(self, call: ToolCall) -> None:
         if argument := _PATH_ARGUMENTS.get(call["name"]):

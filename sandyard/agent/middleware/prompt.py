@@ -20,7 +20,7 @@ class SandboxPrompt(Shaping):
     def __init__(self, *paragraphs: str) -> None:
         self._text = "\n\n".join(filter(None, paragraphs))
 
-    def shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+    def _shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         blocks: list[Any] = [{"type": "text", "text": f"{self._text}\n\n"}]
         for block in request.system_message.content_blocks if request.system_message else ():
             if block["type"] != "text":

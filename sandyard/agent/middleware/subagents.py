@@ -71,10 +71,10 @@ class OnlyTools(Shaping):
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
 
-    def shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+    def _shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         return request.override(tools=[tool for tool in request.tools if tool_name(tool) in self._names])
 
-    def refusal(self, request: ToolCallRequest) -> str | None:
+    def _refusal(self, request: ToolCallRequest) -> str | None:
         if request.tool_call["name"] in self._names:
             return None
         return f"You do not have that tool. Yours are: {', '.join(self._names) or 'none'}"
@@ -86,7 +86,7 @@ class WithoutGeneralPurpose(Shaping):
     def __init__(self, others: Collection[str]) -> None:
         self._others = list(others)
 
-    def shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+    def _shape(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         tools: list[BaseTool | dict[str, Any]] = []
         for tool in request.tools:
             if not (isinstance(tool, BaseTool) and tool.name == "task"):
@@ -98,7 +98,7 @@ class WithoutGeneralPurpose(Shaping):
                 tools.append(tool.model_copy(update={"description": "\n".join(kept)}))
         return request.override(tools=tools)
 
-    def refusal(self, request: ToolCallRequest) -> str | None:
+    def _refusal(self, request: ToolCallRequest) -> str | None:
         call = reviewed_call(request)
         if call["name"] == "task" and call["args"].get("subagent_type") not in self._others:
             return f"There is no such sub-agent. Sub-agents: {', '.join(self._others) or 'none'}"

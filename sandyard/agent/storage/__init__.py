@@ -9,7 +9,7 @@ from langgraph.store.base import BaseStore
 
 from sandyard.agent.storage import sqlite
 from sandyard.sandboxes.agent_settings import AgentSettings
-from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.errors import ConfigError, needing_extra
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,8 @@ def open_storage(settings: AgentSettings) -> Iterator[Storage]:
     else:
         if not settings.database.startswith(("postgresql://", "postgres://")):
             raise ConfigError("agent.database: must start with postgresql://. Leave it out to use SQLite")
-        try:
+        with needing_extra("postgres", "agent.database: PostgreSQL"):
             from sandyard.agent.storage import postgres
-        except ImportError as error:
-            raise ConfigError("agent.database: PostgreSQL needs an extra: pip install 'sandyard[postgres]'") from error
         opening = postgres.connect(settings.database)
     with opening as (checkpointer, store):
         yield Storage(checkpointer, store)

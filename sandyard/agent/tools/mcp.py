@@ -13,7 +13,7 @@ from langchain_core.tools import BaseTool, ToolException
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.agent_settings import McpServer
-from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarning
+from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarning, needing_extra
 
 if TYPE_CHECKING:
     from mcp.types import Prompt
@@ -26,10 +26,8 @@ _LONGEST_TOOL_NAME = 64  # in OpenAI's API
 @contextmanager
 def connect(servers: Mapping[str, McpServer]) -> Iterator["Servers"]:
     """Keep a session open with each server. One that does not start in time is left out, with one warning."""
-    try:
+    with needing_extra("mcp", "agent.mcp"):
         from sandyard.agent.tools.mcp_connection import Connection
-    except ModuleNotFoundError as error:
-        raise ConfigError(f"agent.mcp needs the package {error.name}: pip install 'sandyard[mcp]'") from error
 
     connections = [Connection(name, settings) for name, settings in servers.items()]
     try:

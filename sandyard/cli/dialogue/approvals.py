@@ -2,14 +2,16 @@
 
 import dataclasses
 import json
-import readline
 import sys
-import termios
 from typing import Any
 
 from sandyard.agent.events import Approval
 from sandyard.agent.turns import APPROVE, Decision, rejection, replacement
 from sandyard.cli.dialogue.pen import Pen, attributed, spelled_out
+
+if sys.platform != "win32":
+    import readline
+    import termios
 
 
 def show_call(pen: Pen, call: Approval) -> None:

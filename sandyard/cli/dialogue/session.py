@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from sandyard import ConfigError
 from sandyard.agent.conversations.api import Conversations, check_name
 from sandyard.agent.events import Approval, Event, Node, Status, Summary
-from sandyard.agent.factory import SandboxAgent, create_sandbox_agent
+from sandyard.agent.factory import OpenAgent, open_agent
 from sandyard.agent.middleware.approvals import pauses
 from sandyard.agent.turns import Decision, Turns
 from sandyard.cli.agent_options import AgentFlags
@@ -30,7 +30,7 @@ _EXIT_CODES = {"done": 0, "failed": 1, "paused": 3, "max_steps": 4, "max_time": 
 class Session:
     """An open conversation. `status` is that of its last turn in this process."""
 
-    def __init__(self, flags: AgentFlags, agent: SandboxAgent, runner: asyncio.Runner, stdout: TextIO) -> None:
+    def __init__(self, flags: AgentFlags, agent: OpenAgent, runner: asyncio.Runner, stdout: TextIO) -> None:
         self.flags = flags
         self.agent = agent
         # Even with no name given the thread must be a lasting one, since a pause cannot be foreseen.
@@ -38,6 +38,7 @@ class Session:
         self.status: Status = "done"
         self.pen = Pen(sys.stderr)
         self.has_terminal = sys.stdin.isatty() and sys.stderr.isatty()
+        self._can_ask = self.has_terminal and sys.platform != "win32"  # There the run pauses, for --approve.
         self.conversations = Conversations(agent.config, agent.storage)
         self._render = partial(write_event, stdout) if flags.as_json else Transcript(Pen(stdout), self.pen)
         self._turns = Turns(agent.graph, self.name, agent.config.mounts, runner, self._show, self._review)
@@ -59,7 +60,7 @@ class Session:
         self._conclude(self._turns.start(messages))
 
     def resume(self, decision: Decision | None = None) -> None:
-        """Go on with a paused turn. It is refused if a call no longer needs approval, and so would run unasked."""
+        """Go on with a paused turn. It is refused if a call no longer needs approval, which would void the decision."""
         if not (waiting := self._turns.waiting_tools()):
             raise ConfigError(
                 f"Nothing waits for approval in conversation {self.name}. "
@@ -87,12 +88,12 @@ class Session:
             say(summary.error)
 
     def _show(self, event: Event) -> None:
-        is_repeat = isinstance(event, Approval) and self.has_terminal and not self.flags.as_json
+        is_repeat = isinstance(event, Approval) and self._can_ask and not self.flags.as_json
         if not is_repeat and (self.flags.debug or not isinstance(event, Node)):
             self._render(event)
 
     def _review(self, call: Approval) -> Decision | None:
-        return ask_about(self.pen, call) if self.has_terminal else None
+        return ask_about(self.pen, call) if self._can_ask else None
 
 
 @contextmanager
@@ -101,8 +102,7 @@ def open_session(flags: AgentFlags) -> Iterator[Session]:
     config = flags.load_config()
     if flags.conversation is not None:
         check_name(flags.conversation)
-    agent = create_sandbox_agent(config=config)
-    with reserved_stdout() as stdout, agent, asyncio.Runner() as runner:
+    with reserved_stdout() as stdout, open_agent(None, config, {}) as agent, asyncio.Runner() as runner:
         session = Session(flags, agent, runner, stdout)
         try:
             yield session
