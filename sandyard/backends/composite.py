@@ -11,7 +11,7 @@ from sandyard.backends.sandbox import SandboxBackend
 from sandyard.backends.scopes import Scope, SharedScope, ThreadScope, open_mounts
 from sandyard.backends.services import FileService, RoutedFiles
 from sandyard.backends.third_party import ThirdPartyBackend, ThirdPartyScope, applicable_config
-from sandyard.sandboxes import portal
+from sandyard.sandboxes import mounts, portal
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError
@@ -49,7 +49,7 @@ def create_backend(
     refuse_hiding(others, config)
     if scope == "thread":
         return SandyardBackend(MountAwareBackend(ThreadScope(config), list(others)), others)
-    on_host = open_mounts(config)
+    on_host = open_mounts(mounts.prepare(config))  # before the start, whose `setup` already runs untrusted code
     return SandyardBackend(MountAwareBackend(SharedScope(Sandbox.start(config), on_host), list(others)), others)
 
 
@@ -59,12 +59,15 @@ def _around(scope: ThirdPartyScope, others: Mapping[str, BackendProtocol]) -> "S
 
 
 def refuse_hiding(prefixes: Collection[str], config: Config) -> None:
+    """Raise `ConfigError` if another backend's route covers the working folder or a mount."""
     for point in (config.workdir, *config.mounts):
         if prefix := innermost(prefixes, point):
             raise ConfigError(f"routes: {prefix} would hide {point} from the file tools. Give it another prefix")
 
 
 class MountAwareBackend(SandboxBackend):
+    """Its file tools reach the mounts from the host's side. `hidden` paths belong to other backends."""
+
     def __init__(self, scope: Scope, hidden: list[str]) -> None:
         self._scope, self._hidden = scope, hidden
 

@@ -153,6 +153,10 @@ class Docker(_CliProvider):
     provider = "docker"
 
 
+class Kubernetes(_CliProvider):
+    provider = "kubernetes"
+
+
 class E2B(_CliProvider):
     provider = "e2b"
 

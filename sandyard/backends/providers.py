@@ -15,7 +15,7 @@ _CPU_PERIOD = 100_000
 
 
 class LocalBackend(SandboxBackend):
-    """A bubblewrap sandbox on this machine. It takes what `Sandbox.start` takes."""
+    """A bubblewrap sandbox on this machine. It takes a `Config`, and fields to lay over it."""
 
     def __init__(self, config: Config | None = None, **fields: Any) -> None:
         super().__init__(Sandbox.start(resolve_config(config, fields), provider="local"))
@@ -25,7 +25,8 @@ class DockerBackend(SandboxBackend):
     """A container. Besides config fields, it takes the arguments of the widely copied hand-written backend.
 
     Those have the Docker SDK's meaning: `cpu_quota` is microseconds in every 100,000, and `volumes` is
-    `{host: {"bind": path, "mode": "ro"}}` or `["host:path:ro"]`. The network stays off unless it is asked for.
+    `{host: {"bind": path, "mode": "ro"}}` or `["host:path:ro"]`. The network stays off unless it is asked for,
+    and `network_disabled=True` also drops the allowed hosts and the secrets that the settings give.
     """
 
     def __init__(
@@ -49,11 +50,14 @@ class DockerBackend(SandboxBackend):
             mounts=_mounts(volumes or ()),
             providers=_given(docker=_given(auto_remove=auto_remove)),
         )
-        super().__init__(Sandbox.start(resolve_config(config, fields), provider="docker", **translated))
+        config = resolve_config(config, fields)
+        if network_disabled:  # A secret's hosts are allowed hosts too.
+            config = config.model_copy(update={"secrets": {}})
+        super().__init__(Sandbox.start(config, provider="docker", **translated))
 
 
 class KubernetesBackend(SandboxBackend):
-    """A pod. It takes what `Sandbox.start` takes."""
+    """A pod. It takes a `Config`, and fields to lay over it."""
 
     def __init__(self, config: Config | None = None, **fields: Any) -> None:
         super().__init__(Sandbox.start(resolve_config(config, fields), provider="kubernetes"))
@@ -82,14 +86,14 @@ class E2BBackend(SandboxBackend):
 
 
 class ModalBackend(SandboxBackend):
-    """A sandbox at Modal. It takes what `Sandbox.start` takes."""
+    """A sandbox at Modal. It takes a `Config`, and fields to lay over it."""
 
     def __init__(self, config: Config | None = None, **fields: Any) -> None:
         super().__init__(Sandbox.start(resolve_config(config, fields), provider="modal"))
 
 
 class DaytonaBackend(SandboxBackend):
-    """A sandbox at Daytona. It takes what `Sandbox.start` takes."""
+    """A sandbox at Daytona. It takes a `Config`, and fields to lay over it."""
 
     def __init__(self, config: Config | None = None, **fields: Any) -> None:
         super().__init__(Sandbox.start(resolve_config(config, fields), provider="daytona"))

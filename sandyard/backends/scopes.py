@@ -12,7 +12,7 @@ from langgraph.config import get_config
 from sandyard.backends.services import HostFiles
 from sandyard.sandboxes import mounts
 from sandyard.sandboxes.audit import Trail
-from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError
 from sandyard.sandboxes.guest.tree import Tree
 from sandyard.sandboxes.persistence.threads import CLOSED, ThreadSandbox
@@ -36,6 +36,8 @@ class Tenant(Protocol):
 
 
 class Scope(Protocol):
+    """Chooses the tenant that serves each call of a backend."""
+
     @property
     def id(self) -> str: ...
     @property
@@ -68,6 +70,8 @@ class SharedScope:
 
 
 class ThreadScope:
+    """A tenant for each LangGraph thread, made at its first call."""
+
     def __init__(self, config: Config) -> None:
         self.id, self.config = f"threads-{secrets.token_hex(8)}", config
         self._threads: dict[str, ThreadTenant] = {}
@@ -91,9 +95,11 @@ class ThreadScope:
 
 
 class ThreadTenant:
+    """Connects when it is used, and tells a call that was cut off what became of the sandbox."""
+
     def __init__(self, sandbox: ThreadSandbox) -> None:
         self.trail = Trail(None, sandbox.name, sandbox.config.provider, sandbox.config.env.values())
-        self.mounts = open_mounts(sandbox.config)
+        self.mounts = open_mounts(mounts.prepare(sandbox.config))
         self.last_used = time.monotonic()
         self.take_notice, self.disconnect = sandbox.take_notice, sandbox.close
         self._sandbox = sandbox
@@ -134,9 +140,8 @@ class ThreadTenant:
         return await self.take_notice() or "Its sandbox has been replaced by a new one."
 
 
-def open_mounts(config: Config) -> dict[str, HostFiles]:
-    """Check the mounts and hold their folders open, so that no later change of a path can swap them."""
-    real = mounts.prepare(config)
+def open_mounts(real: Mapping[str, Mount]) -> dict[str, HostFiles]:
+    """Hold open the folders that `mounts.prepare` has checked, so that no later change of a path can swap them."""
     return {point: HostFiles(Tree(str(mount.source), point, real, mount.read_only)) for point, mount in real.items()}
 
 

@@ -58,11 +58,12 @@ class ThirdPartyScope:
                 f"sandbox: must be a deepagents sandbox, such as a BaseSandbox, not {type(sandbox).__name__}"
             )
         self.id, self.config = sandbox.id, config
-        self.mounts = open_mounts(config)
+        real = mounts.prepare(config)
+        self.mounts = open_mounts(real)
         self.trail = Trail(self.id, None, type(sandbox).__name__)
         self._accepts_timeout = execute_accepts_timeout(type(sandbox))
         self._guest = OneShotGuest(sandbox, config.mounts)
-        self._mirror = Mirror(self._guest, mounts.prepare(config), cache=posixpath.join(self._guest.folder, "sync"))
+        self._mirror = Mirror(self._guest, real, cache=posixpath.join(self._guest.folder, "sync"))
         self._is_closed = False
 
     async def open(self, check: Callable[[Config], None]) -> None:

@@ -19,7 +19,7 @@ def load(name):
 
 def test_each_provider_has_a_name_that_hides_no_built_in_one():
     found = {name: load(name).provider for name in ENTRY_POINTS[GROUP]}
-    assert found == {f"sandyard-{name}": name for name in ("local", "docker", "e2b", "modal", "daytona")}
+    assert found == {f"sandyard-{name}": name for name in ("local", "docker", "kubernetes", "e2b", "modal", "daytona")}
 
 
 @pytest.mark.local

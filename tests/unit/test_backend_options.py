@@ -105,6 +105,8 @@ def test_docker_backend_refuses_a_volume_that_it_cannot_read(volumes):
 
 
 @pytest.mark.docker
-def test_docker_backend_with_the_network_disabled_drops_a_configured_allow_list():
-    with DockerBackend(IMAGE, network_disabled=True, network={"allow": ["example.com"]}) as backend:
-        assert backend.execute("echo ${HTTPS_PROXY:-none}").output == "none\n"
+def test_docker_backend_with_the_network_disabled_drops_allowed_hosts_and_secrets(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "a-made-up-value")
+    secrets = {"TOKEN": {"from_env": "MY_TOKEN", "hosts": ["api.example.com"]}}
+    with DockerBackend(IMAGE, network_disabled=True, network={"allow": ["example.com"]}, secrets=secrets) as backend:
+        assert backend.execute("echo ${HTTPS_PROXY:-none} ${TOKEN:-none}").output == "none none\n"
