@@ -13,9 +13,8 @@ from mcp.shared.session import RequestResponder
 from mcp.types import CallToolResult, Tool
 
 from sandyard import __version__
-from sandyard.mcp_server.results import failure
 from sandyard.mcp_server.scope import ConnectionScope
-from sandyard.mcp_server.tools import describe_tools, parse_call
+from sandyard.mcp_server.tools import describe_tools, failure, parse_call
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.description import describe_sandbox

@@ -1,8 +1,8 @@
-"""The tools that a client sees. Their arguments are all that it can say, and none of them is a setting."""
+"""The tools that a client sees, and their results. Their arguments are all that it can say, and none is a setting."""
 
 from typing import Annotated, ClassVar
 
-from mcp.types import Tool, ToolAnnotations
+from mcp.types import CallToolResult, ImageContent, TextContent, Tool, ToolAnnotations
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sandyard.sandboxes.config import Config
@@ -139,3 +139,13 @@ def parse_call(name: str, arguments: object) -> Call:
     except ValidationError as error:
         faults = "; ".join(f"{fault['loc'][0]!s:.80}: {fault['msg']}" for fault in error.errors()[:10])
         raise ConfigError(f"{faults}. {name} takes {', '.join(_TOOLS[name].model_fields) or 'nothing'}.") from None
+
+
+def answer(text: str, *images: ImageContent, is_error: bool = False) -> CallToolResult:
+    # A host's path that is not UTF-8 holds surrogates, on which the SDK's writer would fail and end the connection.
+    sendable = text.encode(errors="backslashreplace").decode()
+    return CallToolResult(content=[TextContent(type="text", text=sendable), *images], isError=is_error)
+
+
+def failure(reason: str) -> CallToolResult:
+    return answer(f"Error: {reason}", is_error=True)

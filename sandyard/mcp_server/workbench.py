@@ -11,8 +11,8 @@ from mcp.types import CallToolResult, ImageContent
 from sandyard.backends.sandbox import SandboxBackend
 from sandyard.backends.tools import FAILURES, explain
 from sandyard.mcp_server import tools
-from sandyard.mcp_server.results import answer, failure
 from sandyard.mcp_server.scope import ConnectionScope
+from sandyard.mcp_server.tools import answer, failure
 from sandyard.sandboxes.limits import explain_truncation
 from sandyard.sandboxes.portal import on_loop
 from sandyard.sandboxes.python.calls import explain_python_limit, run_python

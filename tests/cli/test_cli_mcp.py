@@ -15,9 +15,8 @@ import pytest
 from mcp import ClientSession, McpError, StdioServerParameters, stdio_client, types
 
 from sandyard import Config, Sandbox
-from sandyard.mcp_server.results import failure
 from sandyard.mcp_server.scope import ConnectionScope
-from sandyard.mcp_server.tools import describe_tools, parse_call
+from sandyard.mcp_server.tools import describe_tools, failure, parse_call
 from sandyard.mcp_server.workbench import Workbench
 
 pytestmark = pytest.mark.local
