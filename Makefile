@@ -7,6 +7,10 @@ LIVE =
 CONTEXT =
 NAMESPACE =
 IMAGE =
+CHECK =
+ROWS =
+ROUNDS =
+PEERS =
 export BASE CONTEXT NAMESPACE IMAGE
 
 VENV := .venv
@@ -57,7 +61,7 @@ endif
 SAME_FOR_ANY_USER := TestLangChain or test_manager_ or test_python_ or \
 	(docker and (test_process_ or test_snapshot_ or test_named_ or test_stress_ or test_s5_ or test_s6_ or test_s7_))
 
-.PHONY: bytecode help demo test lint sandbox-test bench scale soak images test-images engine-local engine-docker
+.PHONY: bytecode help demo test lint sandbox-test install-test dist bench scale soak images test-images engine-local engine-docker
 # Two package installations at once would fight over one lock.
 .NOTPARALLEL:
 
@@ -82,9 +86,16 @@ sandbox-test: bytecode $(ENGINES) ## Run the conformance suites on every provide
 	$(CONFORMANCE)
 	$(if $(filter-out local docker,$(PROVIDER)),,$(AS_PLAIN_USER))
 
-bench: bytecode engine-local ## Time the backends beside plain `docker exec`
+install-test: $(INSTALLED) engine-local ## Install a wheel, and from git, and run a job with each; CHECK=wheel picks one
+	$(BIN)/python scripts/check_install.py $(CHECK)
+
+dist: $(INSTALLED) ## Build the wheel and the source archive in dist/
+	$(BIN)/python -m hatchling build
+
+bench: bytecode engine-local ## Measure Sandyard beside Docker and its peers; ROWS=names, ROUNDS=n or PEERS=no do less
 	@images/build.sh --missing python
-	$(BIN)/python -m benchmarks
+	$(if $(filter no,$(PEERS)),,@benchmarks/peers/prepare.sh)
+	$(BIN)/python -m benchmarks $(ROWS) $(if $(ROUNDS),--rounds $(ROUNDS)) $(if $(filter no,$(PEERS)),--no-peers)
 
 scale: bytecode engine-local ## Measure large batches, and 200 sandboxes at once
 	@images/build.sh --missing python

@@ -1,0 +1,109 @@
+#!/usr/bin/env python3
+"""Install Sandyard as a user would, in a clean environment outside the checkout, and run a job with it.
+
+Usage: check_install.py [wheel] [git] [extras]
+
+  wheel    builds it, checks what it holds and that the sdist gives the same one, and installs the tested versions
+  git      installs the last commit from git+file://, with the newest versions that its ranges admit
+  extras   resolves all extras together, with and without constraints.txt
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import tomllib
+import venv
+import zipfile
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+CONSTRAINTS = ("--constraint", CHECKOUT / "constraints.txt")
+JOB = "import os, sys\nprint(os.getcwd(), os.path.exists(sys.argv[1]))\n"
+
+
+def check_wheel(scratch: Path) -> None:
+    output_of(sys.executable, "-m", "hatchling", "build", "--directory", scratch, cwd=CHECKOUT)
+    [wheel], [sdist] = scratch.glob("*.whl"), scratch.glob("*.tar.gz")
+
+    with zipfile.ZipFile(wheel) as archive:
+        held = set(archive.namelist())
+    about = "-".join(wheel.name.split("-")[:2]) + ".dist-info"
+    expected = set(output_of("git", "ls-files", "sandyard", cwd=CHECKOUT).splitlines()) | {"sandyard/py.typed"}
+    expected |= {f"{about}/{name}" for name in ("METADATA", "WHEEL", "RECORD", "entry_points.txt", "licenses/LICENSE")}
+    require(held == expected, f"the wheel lacks {sorted(expected - held)}, and has {sorted(held - expected)} to spare")
+
+    pip(sys.executable, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", scratch / "again", sdist)
+    require((scratch / "again" / wheel.name).read_bytes() == wheel.read_bytes(), "the sdist gives another wheel")
+
+    install_and_use(scratch, wheel, *CONSTRAINTS)
+
+
+def check_git(scratch: Path) -> None:
+    install_and_use(scratch, f"git+{CHECKOUT.as_uri()}")
+
+
+def check_extras(scratch: Path) -> None:
+    extras = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    python = new_environment(scratch)
+    for constraints in (CONSTRAINTS, ()):
+        pip(python, "install", "--dry-run", f"{CHECKOUT}[{','.join(extras)}]", *constraints)
+
+
+def install_and_use(scratch: Path, *requirement: str | Path) -> None:
+    python = new_environment(scratch)
+    # Compiling every dependency would take longer than all the rest.
+    pip(python, "install", "--no-compile", *requirement)
+
+    home = scratch / "home"
+    home.mkdir()
+    (home / "job.py").write_text(JOB)
+
+    def as_user(program: str, *arguments: str | Path) -> str:
+        variables = {"PATH": os.environ["PATH"], "HOME": str(home), "SANDYARD_PROVIDER": "local"}
+        return output_of(python.with_name(program), *arguments, cwd=home, env=variables)
+
+    as_user("sandyard", "init")
+    seen = as_user("sandyard", "run", "job.py", home)
+    require(seen == "/workspace False\n", f"the job did not run in a sandbox: it printed {seen!r}")
+
+    recorded = as_user("python", "-c", "import importlib.metadata as m; print('sandyard', m.version('sandyard'))")
+    require(as_user("sandyard", "--version") == recorded, f"--version does not say {recorded}")
+    # None of these may need an extra.
+    as_user("sandyard", "--help")
+    as_user("python", "-c", "from sandyard.agent import *; from sandyard.backends import *")
+
+
+def new_environment(scratch: Path) -> Path:
+    """Return the Python of one that holds nothing, not even pip."""
+    venv.create(scratch / "venv", symlinks=True)
+    return scratch / "venv/bin/python"
+
+
+def pip(python: str | Path, *arguments: str | Path) -> None:
+    output_of(sys.executable, "-m", "pip", "--python", python, "--disable-pip-version-check", *arguments)
+
+
+def output_of(*command: str | Path, cwd: Path | None = None, env: dict[str, str] | None = None) -> str:
+    ended = subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+    require(ended.returncode == 0, f"{' '.join(map(str, command))} exited with {ended.returncode}\n{ended.stdout}")
+    return ended.stdout
+
+
+def require(condition: bool, complaint: str) -> None:
+    if not condition:
+        sys.exit(f"The installation check failed: {complaint}")
+
+
+def main(names: list[str]) -> None:
+    checks = {"wheel": check_wheel, "git": check_git, "extras": check_extras}
+    if not set(names) <= set(checks):
+        sys.exit(__doc__)
+    for name in names or checks:
+        with tempfile.TemporaryDirectory(prefix="sandyard-install-") as scratch:
+            checks[name](Path(scratch))
+        print(f"Installation check passed: {name}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
