@@ -1,7 +1,7 @@
 """Run untrusted code in sandboxes.
 
-The public interface is what `__all__` lists here, in `sandyard.backends`, in `sandyard.testing` and in
-`sandyard.sandboxes.providers`. Every other name may change.
+The public interface is what `__all__` lists here, in `sandyard.backends`, `sandyard.agent` and `sandyard.testing`,
+and, for those who write a provider, in `sandyard.sandboxes.providers` and its `cloud`. Every other name may change.
 """
 
 from sandyard.sandboxes.batch.api import arun_batch, run_batch

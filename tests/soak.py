@@ -16,7 +16,7 @@ from pathlib import Path
 from sandyard import Config, Sandbox
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.owner import Owner
-from sandyard.sandboxes.providers import load_provider
+from sandyard.sandboxes.providers.registry import load_provider
 
 IMAGE = "sandyard-python"
 LANES = 4

@@ -6,7 +6,7 @@ from sandyard import SandyardError
 
 
 def providers() -> list[str]:
-    from sandyard.sandboxes.providers import provider_names
+    from sandyard.sandboxes.providers.registry import provider_names
 
     return ["auto", *provider_names()]
 

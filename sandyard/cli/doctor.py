@@ -14,8 +14,14 @@ from sandyard.cli.messages import reporting_failures
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import ImageMissingError
-from sandyard.sandboxes.providers import Enforcement, choose_provider, load_provider, provider_names
-from sandyard.sandboxes.providers.registry import provider_class, require_provider
+from sandyard.sandboxes.providers import Enforcement
+from sandyard.sandboxes.providers.registry import (
+    choose_provider,
+    load_provider,
+    provider_class,
+    provider_names,
+    require_provider,
+)
 
 # A start elsewhere may cost money, so other providers get one only when they are the configured one.
 _FREE_TO_START = ("local", "docker")

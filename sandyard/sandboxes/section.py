@@ -36,14 +36,14 @@ class Section(BaseModel, metaclass=_RaisesConfigError):  # type: ignore[metaclas
         for spelling, value in given.items():
             key = str(spelling).lower().replace("-", "_")
             if key not in cls.model_fields:
-                raise _key_error(spelling, f"unknown key. {cls.advice_for(key)}")
+                raise _key_error(spelling, f"unknown key. {cls._advice_for(key)}")
             if key in fields:
                 raise _key_error(spelling, "given twice. Keep one")
             fields[key] = value
         return fields
 
     @classmethod
-    def advice_for(cls, key: str) -> str:
+    def _advice_for(cls, key: str) -> str:
         inner = [
             f"{name}.{key}"
             for name, field in cls.model_fields.items()

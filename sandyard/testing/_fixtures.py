@@ -11,7 +11,8 @@ import pytest
 from sandyard import Config, Mount, Sandbox
 from sandyard.backends import create_backend
 from sandyard.backends.composite import SandyardBackend as Backend
-from sandyard.sandboxes.providers import Provider, load_provider
+from sandyard.sandboxes.providers import Provider
+from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.testing._differences import DeclaresDifferences
 from sandyard.testing._probes import output_of
 

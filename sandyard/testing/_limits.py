@@ -10,7 +10,7 @@ import pytest
 from sandyard import ConfigError, Sandbox
 from sandyard.backends import SandboxBackend
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.providers import load_provider
+from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.testing._fixtures import Backend, Cases, Start
 from sandyard.testing._probes import LINGER, PATIENCE, is_running, output_of, python, require_isolation, start_daemon
 

@@ -38,7 +38,7 @@ if os.fork():
 _PROGRAM = """
 import asyncio, os, sys
 from sandyard import Config, Sandbox
-from sandyard.sandboxes.providers import load_provider
+from sandyard.sandboxes.providers.registry import load_provider
 config = Config.model_validate_json(sys.stdin.readline())
 {moment}
 sys.stdin.read()

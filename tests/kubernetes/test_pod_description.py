@@ -10,8 +10,9 @@ import yaml
 from sandyard import Config, ConfigError, Mount
 from sandyard.sandboxes.description import describe_sandbox
 from sandyard.sandboxes.owner import Owner
-from sandyard.sandboxes.providers import Plan, load_provider
+from sandyard.sandboxes.providers import Plan
 from sandyard.sandboxes.providers.kubernetes import pod, policy, status
+from sandyard.sandboxes.providers.registry import load_provider
 
 
 def described(options=None, mounts=(), expires=None, **fields):

@@ -12,7 +12,7 @@ from sandyard import Config, Mount, ProviderError, Sandbox, SandyardError, Sandy
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.persistence import named, threads
 from sandyard.sandboxes.persistence.threads import ThreadSandbox
-from sandyard.sandboxes.providers import load_provider
+from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.testing._owners import state_in
 
 RECORD = """{

@@ -10,7 +10,7 @@ from stand_in_daemon import REFUSAL, StandInDaemon
 
 from sandyard import Config, ProviderError, Sandbox
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.providers import load_provider
+from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.testing._owners import owner_process, sandboxes_of
 
 STALL_BEFORE_THE_START = """

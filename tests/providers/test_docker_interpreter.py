@@ -11,8 +11,8 @@ import pytest
 
 from sandyard import Config, ProviderError, Sandbox
 from sandyard.sandboxes import guest
-from sandyard.sandboxes.providers import load_provider
 from sandyard.sandboxes.providers.docker import images, interpreter, pack_python
+from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.testing._owners import sandboxes_of
 
 BUSYBOX = "sandyard-test-busybox"

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from sandyard import Config
-from sandyard.sandboxes.providers import load_provider
+from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.testing._owners import owner_process, sandboxes_of
 from sandyard.testing._probes import eventually
 

@@ -9,8 +9,9 @@ import pytest
 from sandyard import Config, Limits, ProviderError, Sandbox
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.owner import Owner
-from sandyard.sandboxes.providers import Plan, load_provider
+from sandyard.sandboxes.providers import Plan
 from sandyard.sandboxes.providers.local import cgroups
+from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.testing._owners import owner_process
 
 ALL = {"memory", "pids", "cpu"}

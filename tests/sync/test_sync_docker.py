@@ -8,7 +8,7 @@ from sync_pair import fill, texts
 from sandyard import Config, Mount, Sandbox, SandboxLostError, SandyardWarning
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.channel import Channel
-from sandyard.sandboxes.providers import load_provider
+from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.testing._mounts import MountCases
 from sandyard.testing._owners import let_exit, owner_process, state_in
 from sandyard.testing._probes import PATIENCE, output_of
