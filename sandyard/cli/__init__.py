@@ -6,6 +6,7 @@ Only the chosen subcommand is loaded, so that none slows the start of another.
 import importlib
 import sys
 import warnings
+from gc import freeze
 from typing import Annotated
 
 import typer
@@ -50,4 +51,5 @@ def main() -> None:
             app.add_typer(module.app, name=name)
         else:
             app.command(cls=getattr(module, "Parser", None))(getattr(module, name))
+    freeze()  # What has been loaded lives until the exit, which would otherwise spend a tenth of a short run on it.
     app(prog_name="sandyard")

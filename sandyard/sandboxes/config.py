@@ -13,7 +13,6 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sandyard.sandboxes.agent_settings import AgentSettings
 from sandyard.sandboxes.guest.nesting import is_within
@@ -132,10 +131,8 @@ class Secret(Section):
         return hosts
 
 
-class Config(BaseSettings, Section):
+class Config(Section):
     """Everything about a sandbox. `Config(...)` holds just what it is given; `Config.load()` reads the user's own."""
-
-    model_config = SettingsConfigDict(env_prefix="SANDYARD_", env_nested_delimiter="__", env_ignore_empty=True)
 
     provider: str = "auto"
     image: Annotated[Text, Field(min_length=1)] | None = None
@@ -152,12 +149,6 @@ class Config(BaseSettings, Section):
     providers: dict[str, dict[str, Any]] = Field(default_factory=dict, repr=False)
 
     _files: tuple[Path, ...] = PrivateAttr(())  # where it was looked up, which no sandbox may write
-
-    def __init__(self, **fields: Any) -> None:
-        # BaseSettings would read the environment here, and keep relative paths from knowing their file.
-        Section.__init__(self, **fields)
-
-    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None) -> Self:
@@ -187,8 +178,9 @@ class Config(BaseSettings, Section):
         merged = self.model_copy(
             update={key: _overlay(getattr(self, key), getattr(layer, key)) for key in layer.model_fields_set}
         )
-        with explained(origin, "network"):  # Two layers, each sound alone, can disagree.
-            Network.model_validate(merged.network.model_dump())
+        if "network" in layer.model_fields_set:
+            with explained(origin, "network"):  # Two layers, each sound alone, can disagree.
+                Network.model_validate(merged.network.model_dump())
         return merged
 
     def _allowed_hosts(self) -> list[str]:
