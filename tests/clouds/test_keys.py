@@ -11,6 +11,7 @@ from stand_ins.cloud import KEY
 
 from sandyard import ProviderError, Sandbox
 from sandyard.backends import create_backend
+from sandyard.sandboxes import portal
 from sandyard.sandboxes.providers.registry import provider_class
 
 pytestmark = pytest.mark.local
@@ -67,6 +68,15 @@ def test_a_key_is_read_from_dotenv(configure, keys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with Sandbox.start(configure()) as box:
         assert box.run("true").exit_code == 0
+
+
+def test_a_provider_keeps_to_the_keys_that_it_began_with(vendor, configure, keys, tmp_path, monkeypatch):
+    (tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in keys.items()))
+    monkeypatch.chdir(tmp_path)
+    provider = provider_class(vendor)(configure())
+    portal.run(provider.enforcement())
+    (tmp_path / ".env").unlink()
+    assert portal.run(provider.list()) == []
 
 
 def test_a_key_given_as_an_option_serves_a_thread_and_is_kept_nowhere(vendor, stand_in, configure, keys):

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -14,6 +15,7 @@ from sandyard.sandboxes.errors import FinalError, ProviderError
 from sandyard.sandboxes.limits import watching_early
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
+from sandyard.sandboxes.providers.cloud.accounts import sign_in
 from sandyard.sandboxes.providers.cloud.calls import ATTEMPTS, Caller, GoneError
 from sandyard.sandboxes.providers.cloud.instance import BRIEF_SECONDS, CloudInstance, destroy_machine, seconds_until
 from sandyard.sandboxes.providers.cloud.vendor import SMALLEST_MEMORY, Machine, Order
@@ -97,10 +99,13 @@ class CloudProvider(Provider):
         await destroy_machine(await self._caller(), address["machine"])
 
     async def _caller(self) -> Caller:
-        keys = {variable: self._key(variable, option).strip() for variable, option in self.key_variables.items()}
-        caller = Caller(self.name, self.options.deadline)
-        await caller.sign_in(self.account_class, keys)
-        return caller
+        account, keys = await sign_in(self.name, self.account_class, self._given_keys)
+        return Caller(self.name, account, keys, self.options.deadline)
+
+    @cached_property
+    def _given_keys(self) -> dict[str, str]:
+        """Read once, so that all the steps of a start go to one account, whatever happens to `.env` meanwhile."""
+        return {variable: self._key(variable, option).strip() for variable, option in self.key_variables.items()}
 
     def _key(self, variable: str, option: str) -> str:
         if given := getattr(self.options, option):

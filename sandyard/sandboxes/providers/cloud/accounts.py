@@ -1,0 +1,37 @@
+"""Loads a vendor's SDK, and keeps one client for each set of keys."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sandyard.sandboxes import exiting, portal
+from sandyard.sandboxes.errors import ProviderUnavailableError, needing_extra
+from sandyard.sandboxes.providers.cloud.vendor import Account
+
+
+class SignedIn(NamedTuple):
+    account: Account
+    keys: Mapping[str, str]  # by variable
+
+
+_known: dict[object, SignedIn] = {}
+
+
+async def sign_in(vendor: str, account_class: str, given_keys: Mapping[str, str]) -> SignedIn:
+    """This takes no request. Raises `ProviderUnavailableError`, which names the SDK or the key that is missing."""
+    identity = (portal.loop(), account_class, *given_keys.values())
+    if identity not in _known:
+        _known.setdefault(identity, await portal.in_thread(lambda: _load(vendor, account_class, given_keys)))
+    return _known[identity]
+
+
+def _load(vendor: str, account_class: str, given: Mapping[str, str]) -> SignedIn:
+    with needing_extra(vendor, f"The {vendor} provider", ProviderUnavailableError):
+        make: type[Account] = pkgutil.resolve_name(account_class)
+    exiting.go_first()
+    keys = given if any(given.values()) else {**given, **make.saved_keys()}
+    if missing := [variable for variable, value in keys.items() if not value]:
+        raise ProviderUnavailableError(
+            f"The {vendor} provider has no key. Set {' and '.join(missing)}, in the environment or in .env"
+        )
+    return SignedIn(make(keys), keys)
