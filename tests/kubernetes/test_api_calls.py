@@ -1,5 +1,6 @@
 """The real client against a stand-in for the API server, on loopback. It runs nothing."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -13,10 +14,10 @@ import pytest
 from sandyard import Config, ProviderError
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.owner import Owner
-from sandyard.sandboxes.providers import load_provider
 from sandyard.sandboxes.providers.base import Plan
 from sandyard.sandboxes.providers.kubernetes import pod, policy, programs
 from sandyard.sandboxes.providers.kubernetes.options import KubernetesOptions
+from sandyard.sandboxes.providers.registry import load_provider
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -24,6 +25,7 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         path = url.path.partition("/namespaces/jobs/")[2]
+        self.server.tokens.append(self.headers.get("Authorization"))
         if reply := self.server.respond(self.command, path, parse_qs(url.query), body):
             self.send_response(reply[0])
             self.end_headers()
@@ -36,9 +38,16 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def provider_with(tmp_path, monkeypatch):
+def tokens():
+    """The Authorization header of each request so far."""
+    return []
+
+
+@pytest.fixture
+def provider_with(tmp_path, monkeypatch, tokens):
     """Call it with the function that answers requests."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.tokens = tokens
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         kubeconfig = {
             "current-context": "c",
@@ -177,6 +186,52 @@ def test_token_of_two_lines_is_refused_and_not_quoted(provider_with, tmp_path):
     with pytest.raises(ProviderError, match="not one line") as caught:
         portal.run(provider_with(None).list())
     assert "hidden" not in str(caught.value)
+
+
+def test_signing_in_again_helps_a_running_process(provider_with, tmp_path, tokens):
+    provider = provider_with(lambda *_: page([]) if tokens[-1] == "Bearer new" else (401, {"message": "Unauthorized"}))
+    with pytest.raises(ProviderError, match="Sign in to the cluster again"):
+        portal.run(provider.list())
+    with_token(tmp_path, "new")
+    assert portal.run(provider.list()) == []
+
+
+def test_exec_is_asked_for_with_the_token(provider_with, tokens):
+    with pytest.raises(ProviderError, match="answered 403 to an exec in pod sandyard-0a"):
+        portal.run(provider_with(lambda *_: (403, {})).attach("0a", {}))
+    assert tokens == ["Bearer not-a-token"]
+
+
+# It waits for as long as the file `stall` is there. Its token has expired, so every request asks for another.
+SIGN_IN_PROGRAM = """
+echo >> runs
+while [ -e stall ]; do sleep 0.02; done
+echo '{"apiVersion": "v1", "kind": "ExecCredential",
+       "status": {"token": "given", "expirationTimestamp": "2001-01-01T00:00:00Z"}}'
+"""
+
+
+@pytest.mark.parametrize("is_renewal", [False, True])
+def test_sign_in_program_that_stalls_meets_its_deadline_and_runs_once(provider_with, tmp_path, tokens, is_renewal):
+    kubeconfig = json.loads((tmp_path / "config").read_text())
+    kubeconfig["users"][0]["user"] = {"exec": {"apiVersion": "v1", "command": "sh", "args": ["-c", SIGN_IN_PROGRAM]}}
+    (tmp_path / "config").write_text(json.dumps(kubeconfig))
+    patient, hasty = (provider_with(lambda *_: page([]), sign_in_deadline=seconds) for seconds in (60, 0.2))
+
+    async def three_calls():
+        return await asyncio.gather(*(hasty.list() for _ in range(3)), return_exceptions=True)
+
+    if is_renewal:
+        portal.run(patient.list())
+    (tmp_path / "runs").write_text("")
+    (tmp_path / "stall").touch()
+    try:
+        assert ["sign_in_deadline" in str(error) for error in portal.run(three_calls())] == [True] * 3
+        assert (tmp_path / "runs").read_text() in ("", "\n")  # It may not have got that far yet.
+    finally:
+        (tmp_path / "stall").unlink()
+    assert portal.run(patient.list()) == []
+    assert set(tokens) == {"Bearer given"}
 
 
 def test_unknown_context_is_named(provider_with):

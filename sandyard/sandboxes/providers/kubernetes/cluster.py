@@ -1,31 +1,27 @@
 """Calls to one namespace of a cluster, through the official client. Each has a deadline, and none blocks the loop.
 
-The deadline does not cover a sign-in program that the kubeconfig names, which the client waits for without one.
 Objects stay plain JSON, since the client's models take seconds to import.
 """
 
-import functools
 import json
-import os
 import time
 from collections.abc import Callable, Collection
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tenacity
 import urllib3
-from kubernetes import client, config
-from kubernetes.config.incluster_config import SERVICE_HOST_ENV_NAME, SERVICE_TOKEN_FILENAME
+from kubernetes import client
 
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.errors import FinalError, ProviderError, ProviderUnavailableError
+from sandyard.sandboxes.errors import FinalError, ProviderError
+from sandyard.sandboxes.providers.kubernetes.login import Login, SignedIn, login_for
 from sandyard.sandboxes.providers.kubernetes.options import KubernetesOptions
 from sandyard.sandboxes.providers.kubernetes.pod import Json
 from sandyard.sandboxes.providers.kubernetes.status import words
 
 _PAGE = 250
 _ATTEMPTS = 4
-_CONNECTIONS = 64
+_NOBODY = b"system:anonymous"  # whom the client calls as, when a sign-in program has failed
 _GROUPS = {"networkpolicies": "/apis/networking.k8s.io/v1"}
 _ADVICE = {
     "PodSecurity": "`writable_root` needs a namespace that allows the baseline standard",
@@ -41,13 +37,17 @@ class _PassingError(ProviderError):
 
 
 class Cluster:
-    def __init__(self, options: KubernetesOptions) -> None:
-        """Blocks, since signing in may run a program."""
-        kubeconfig = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
-        self._client, namespace = _sign_in(kubeconfig, options.context, os.getpid())
+    def __init__(self, options: KubernetesOptions, login: Login, signed_in: SignedIn) -> None:
+        self._login, self._client = login, signed_in.api
+        self._sign_in_deadline = options.sign_in_deadline
         self.configuration = self._client.configuration
-        self.namespace = options.namespace or namespace
+        self.namespace = options.namespace or signed_in.default_namespace
         self.deadline = options.deadline
+
+    @classmethod
+    async def connect(cls, options: KubernetesOptions) -> Self:
+        login = login_for(options.context)
+        return cls(options, login, await login.sign_in(options.sign_in_deadline))
 
     @property
     def location(self) -> str:
@@ -74,11 +74,12 @@ class Cluster:
             query["continue"] = token
         return found
 
-    def address(self, kind: str, rest: str, query: list[tuple[str, Any]]) -> tuple[str, dict[str, str]]:
-        """The URL, and headers with a fresh token. Blocks, since renewing one may run a program."""
+    async def address(self, kind: str, rest: str, query: list[tuple[str, Any]]) -> tuple[str, dict[str, str]]:
+        """The URL, and headers with a fresh token."""
         path = f"{_GROUPS.get(kind, '/api/v1')}/namespaces/{self.namespace}/{kind}{rest}"
-        _, url, headers, _, _ = self._client.param_serialize(
-            "GET", path, query_params=query, auth_settings=["BearerToken"]
+        _, url, headers, _, _ = await self._login.in_turn(
+            lambda: self._client.param_serialize("GET", path, query_params=query, auth_settings=["BearerToken"]),
+            self._sign_in_deadline,
         )
         headers = {name: value.strip() for name, value in headers.items()}  # A token's file often ends in a newline.
         if not all(value.isascii() and value.isprintable() for value in headers.values()):
@@ -97,11 +98,11 @@ class Cluster:
         allowed: Collection[str] = (),
     ) -> Json | None:
         """Return nothing if the cluster refuses for an `allowed` reason."""
+        url, headers = await self.address(kind, rest, list((query or {}).items()))
+        headers |= {"Content-Type": "application/json", "Accept": "application/json"}
         give_up = time.monotonic() + self.deadline
 
         def request() -> Json | None:
-            url, headers = self.address(kind, rest, list((query or {}).items()))
-            headers |= {"Content-Type": "application/json", "Accept": "application/json"}
             seconds = max(give_up - time.monotonic(), 0.1)
             try:
                 response = self._client.call_api(method, url, headers, body, _request_timeout=seconds)
@@ -111,6 +112,8 @@ class Cluster:
                     f"Cannot reach the cluster at {self.configuration.host}: {words({'message': str(error)})}. "
                     "Check `context` in [providers.kubernetes], and that `kubectl get pods` works"
                 ) from None
+            if response.status == 401 or (response.status == 403 and _NOBODY in data):
+                self._login.forget()  # so that signing in again helps a process that is already running
             return _answer(response.status, data, allowed)
 
         return await _retried(request, self.deadline)
@@ -142,31 +145,3 @@ def _answer(status: int, data: bytes, allowed: Collection[str]) -> Json | None:
     if status in (409, 429) or status >= 500:
         raise _PassingError(message)
     raise (ProviderError if "exceeded quota" in said else FinalError)(message)
-
-
-@functools.cache
-def _sign_in(kubeconfig: str, context: str | None, process: int) -> tuple[client.ApiClient, str]:
-    """Return a client and its default namespace. A forked `process` must not share its parent's connections."""
-    settings = client.Configuration(retries=False, connection_pool_maxsize=_CONNECTIONS)
-    has_file = any(map(os.path.exists, kubeconfig.split(os.pathsep)))
-    try:
-        if SERVICE_HOST_ENV_NAME in os.environ and not (has_file or context):
-            config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
-            namespace = Path(SERVICE_TOKEN_FILENAME).with_name("namespace").read_text().strip()
-        else:
-            merged = config.kube_config.KubeConfigMerger(kubeconfig)  # type: ignore[no-untyped-call]
-            if merged.config is None:
-                raise FileNotFoundError("there is no such file")
-            loader = config.kube_config.KubeConfigLoader(  # type: ignore[no-untyped-call]
-                merged.config, context, config_base_path=None, config_persister=merged.save_changes
-            )
-            loader.load_and_set(settings)  # type: ignore[no-untyped-call]
-            namespace = loader.current_context["context"].get("namespace") or "default"
-    except Exception as error:  # The client lets through whatever a malformed file causes.
-        # A YAML error quotes the file, which holds keys.
-        why = error if isinstance(error, config.ConfigException | OSError) else "it is malformed"
-        raise ProviderUnavailableError(
-            f"The kubernetes provider cannot use {kubeconfig}: {why}. "
-            "Set KUBECONFIG, or `context` in [providers.kubernetes]"
-        ) from None
-    return client.ApiClient(settings), namespace

@@ -33,5 +33,6 @@ class KubernetesOptions(Provider.Options):
     mount_space: Size = 10 << 30
     lifetime: Duration = 86400.0
     deadline: Duration = 30.0
+    sign_in_deadline: Duration = 120.0
     schedule_deadline: Duration = 10.0
     start_deadline: Duration = 600.0

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.errors import FinalError, ProviderUnavailableError
+from sandyard.sandboxes.errors import FinalError, ProviderUnavailableError, needing_extra
 from sandyard.sandboxes.limits import watching_early
 from sandyard.sandboxes.providers import relay
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
@@ -110,13 +110,9 @@ class KubernetesProvider(Provider):
 
 def _load_sdk() -> type[Cluster]:
     """Import all that needs the SDK, which would hold up the loop."""
-    try:
+    with needing_extra("kubernetes", "The kubernetes provider", ProviderUnavailableError):
         importlib.import_module(f"{__package__}.stream")
         from sandyard.sandboxes.providers.kubernetes.cluster import Cluster
-    except ImportError as error:
-        raise ProviderUnavailableError(
-            f"The kubernetes provider needs its SDK ({error}). Run: pip install 'sandyard[kubernetes]'"
-        ) from None
     return Cluster
 
 

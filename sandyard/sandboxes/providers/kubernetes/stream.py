@@ -38,7 +38,7 @@ class Stream:
         """Call `close` afterwards, even if this fails."""
         query = [("container", RELAY), *((name, "true") for name in ("stdin", "stdout", "stderr"))]
         query += [("command", word) for word in command]
-        url, headers = await portal.in_thread(lambda: self._cluster.address("pods", f"/{pod}/exec", query))
+        url, headers = await self._cluster.address("pods", f"/{pod}/exec", query)
         route = await portal.in_thread(lambda: _route(self._cluster.configuration))
         try:
             async with asyncio.timeout(self._cluster.deadline):
