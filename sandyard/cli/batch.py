@@ -19,7 +19,8 @@ from sandyard.sandboxes.batch.feed import on_demand
 from sandyard.sandboxes.batch.results import Outcome
 from sandyard.sandboxes.batch.results_file import ResultsFile
 from sandyard.sandboxes.batch.runner import run_tasks
-from sandyard.sandboxes.batch.tasks import Task, count_tasks, read_stdin, read_tasks, require_trusted
+from sandyard.sandboxes.batch.sources import count_tasks, read_stdin, read_tasks, require_trusted
+from sandyard.sandboxes.batch.tasks import Task
 from sandyard.sandboxes.mounts import require_out_of_reach
 
 

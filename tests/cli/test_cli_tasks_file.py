@@ -5,7 +5,8 @@ import re
 import pytest
 
 from sandyard import ConfigError
-from sandyard.sandboxes.batch.tasks import MAX_LINE_BYTES, Task, count_tasks, read_tasks
+from sandyard.sandboxes.batch.sources import count_tasks, read_tasks
+from sandyard.sandboxes.batch.tasks import MAX_LINE_BYTES, Task
 
 FIRST = b'{"id": 7, "command": "true"}\n'
 

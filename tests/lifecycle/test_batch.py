@@ -5,12 +5,13 @@ import itertools
 import queue
 import subprocess
 import sys
+import threading
 from contextlib import aclosing
 
 import pytest
 
 from sandyard import Config, ConfigError, ProviderError, Sandbox, SandboxLostError, arun_batch, run_batch
-from sandyard.sandboxes.batch import artifacts
+from sandyard.sandboxes.batch import artifacts, execution
 from sandyard.sandboxes.batch.execution import MAX_FAILED_STARTS
 from sandyard.sandboxes.errors import FinalError
 
@@ -117,6 +118,44 @@ def test_a_provider_that_keeps_failing_stops_the_batch(starts):
     with pytest.raises(ProviderError, match=r"in a row.*out of quota"):
         outcomes.extend(run_batch(({"id": number, "command": "true"} for number in range(100)), LOCAL, jobs=1))
     assert [outcome.started for outcome in outcomes] == [False] * MAX_FAILED_STARTS
+
+
+async def test_an_outcome_does_not_wait_while_a_failing_provider_is_tried(starts, monkeypatch, tmp_path):
+    async def try_for_ever(config):
+        (tmp_path / "trying").touch()
+        await asyncio.Event().wait()
+
+    starts.fault = lambda _, config: config.limits.cpus > 1000 and FinalError("no such node")
+    slow = {"id": "slow", "command": "touch /data/begun; until [ -e /data/trying ]; do sleep 0.02; done"}
+
+    async def tasks():
+        monkeypatch.setattr(execution, "try_out", try_for_ever)  # The first trial is over by now.
+        yield slow
+        while not (tmp_path / "begun").exists():
+            await asyncio.sleep(0.02)
+        for number in itertools.count():
+            yield {"id": number, "command": "true", "limits": {"cpus": 4096}}
+
+    batch = arun_batch(tasks(), LOCAL, jobs=2, mounts={"/data": tmp_path})
+    async with asyncio.timeout(PATIENCE), aclosing(batch):
+        *_, last = [await anext(batch) for _ in range(MAX_FAILED_STARTS + 1)]
+    assert (last.id, last.result.exit_code) == ("slow", 0)
+
+
+async def test_an_outcome_does_not_wait_for_its_sandbox_to_go_but_leaving_does(monkeypatch):
+    delivered, closed = threading.Event(), []
+
+    async def close_late(box):
+        async with asyncio.timeout(PATIENCE), box:
+            while not delivered.is_set():
+                await asyncio.sleep(0.02)
+        closed.append(box)
+
+    monkeypatch.setattr(execution, "_close", close_late)
+    async with aclosing(arun_batch([{"id": 1, "command": "true"}], LOCAL)) as batch:
+        assert ((await anext(batch)).result.exit_code, closed) == (0, [])
+        delivered.set()
+    assert len(closed) == 1
 
 
 def test_tasks_with_impossible_limits_do_not_stop_the_batch(starts):

@@ -1,1 +1,1 @@
-"""Many tasks, each in a fresh sandbox: `tasks` reads them, `runner` runs them, `results` says what came of them."""
+"""Many tasks, each in a fresh sandbox: `sources` reads them, `runner` runs them, `results` says what came of them."""

@@ -62,7 +62,7 @@ async def arun_batch(
     from sandyard.sandboxes.batch.execution import try_out
     from sandyard.sandboxes.batch.feed import on_demand
     from sandyard.sandboxes.batch.runner import run_tasks
-    from sandyard.sandboxes.batch.tasks import acheck_tasks, check_tasks, count_tasks, read_tasks, require_trusted
+    from sandyard.sandboxes.batch.sources import acheck_tasks, check_tasks, count_tasks, read_tasks, require_trusted
 
     if type(jobs) is not int or jobs < 1:
         raise ConfigError(f"jobs: must be a whole number, 1 or more, not {jobs!r:.80}")

@@ -1,6 +1,7 @@
 """Runs one task in a fresh sandbox, and keeps watch on whether the provider still works."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from sandyard.sandboxes.batch import artifacts
@@ -34,20 +35,16 @@ class Executor:
         self._failed_starts = 0
 
     @on_loop
-    async def run(self, task: Task) -> Outcome:
+    async def run(self, task: Task, report: Callable[[Outcome], object]) -> None:
+        """Return when the sandbox is gone. The outcome is reported before that, which a failing provider can delay."""
         try:
             box = await retried(lambda: self._prepare(task))
         except (SandyardError, OSError) as error:
             self._failed_starts += 1
-            return Outcome(task.id, error=str(error), started=False)
+            report(Outcome(task.id, error=str(error), started=False))
+            return
         try:
-            result = await box.arun(task.command, stdin=task.stdin, timeout=task.timeout)
-            if not (task.collect and self._artifacts_root):
-                return Outcome(task.id, result)
-            folder = self._artifacts_root / artifacts.folder_name(task.id)
-            return Outcome(task.id, result, artifacts=folder, uncollected=await artifacts.collect(box, task, folder))
-        except (SandyardError, OSError) as error:
-            return Outcome(task.id, error=str(error))
+            report(await self._outcome_in(box, task))
         finally:
             await _close(box)
 
@@ -60,6 +57,16 @@ class Executor:
         except (SandyardError, OSError) as cause:
             raise ProviderError(f"Stopped, since {MAX_FAILED_STARTS} tasks in a row did not start: {cause}") from cause
         self._failed_starts = 0
+
+    async def _outcome_in(self, box: Sandbox, task: Task) -> Outcome:
+        try:
+            result = await box.arun(task.command, stdin=task.stdin, timeout=task.timeout)
+            if not (task.collect and self._artifacts_root):
+                return Outcome(task.id, result)
+            folder = self._artifacts_root / artifacts.folder_name(task.id)
+            return Outcome(task.id, result, artifacts=folder, uncollected=await artifacts.collect(box, task, folder))
+        except (SandyardError, OSError) as error:
+            return Outcome(task.id, error=str(error))
 
     async def _prepare(self, task: Task) -> Sandbox:
         box = await Sandbox.astart(self._config.merge(limits=task.limits) if task.limits else self._config)

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from concurrent.futures import Future
 from pathlib import Path
 
 from sandyard.sandboxes.batch.execution import Executor
 from sandyard.sandboxes.batch.results import Outcome
 from sandyard.sandboxes.batch.tasks import Task
 from sandyard.sandboxes.config import Config
-from sandyard.sandboxes.errors import ProviderError
 
 
 async def run_tasks(
@@ -20,38 +20,45 @@ async def run_tasks(
     Closing or cancelling the generator destroys the sandboxes in flight.
     """
     executor = Executor(config, artifacts_root)
-    running: set[asyncio.Task[Outcome]] = set()
+    running: dict[asyncio.Task[None], Future[Outcome]] = {}  # Each keeps its place until its sandbox is gone.
+    awaited: set[asyncio.Future[Outcome]] = set()
     taking: asyncio.Task[Task | None] | None = None
     has_more = True
     failure: BaseException | None = None
 
     async def take() -> Task | None:
+        await executor.check_provider()  # Here it holds up new tasks, and no outcome.
         return await anext(tasks, None)
 
+    def begin(task: Task) -> None:
+        outcome: Future[Outcome] = Future()  # It is set on the background loop, which need not be this one.
+        awaited.add(asyncio.wrap_future(outcome))
+        running[asyncio.create_task(executor.run(task, outcome.set_result))] = outcome
+
     try:
-        while running or has_more:
-            if has_more and not taking and len(running) < jobs:
+        while running or awaited or has_more:
+            if has_more and not taking and max(len(running), len(awaited)) < jobs:
                 taking = asyncio.create_task(take())
-            await asyncio.wait([*running, taking] if has_more and taking else running, return_when="FIRST_COMPLETED")
-            if has_more and taking and taking.done():
+            await asyncio.wait([*running, *awaited, *filter(None, [taking])], return_when="FIRST_COMPLETED")
+            if taking and taking.done():
                 if not (failure := taking.exception()) and (task := taking.result()):
-                    running.add(asyncio.create_task(executor.run(task)))
+                    begin(task)
                 else:
                     has_more = False
                 taking = None
+            for finished in [each for each in awaited if each.done()]:
+                awaited.remove(finished)
+                yield finished.result()
             for job in [job for job in running if job.done()]:
-                running.remove(job)
-                yield job.result()
-            try:
-                if has_more:
-                    await executor.check_provider()
-            except ProviderError as error:
-                failure, has_more = error, False
+                del running[job]
+                job.result()
         if failure:
             raise failure
     finally:
-        unfinished = [*running, taking] if taking else [*running]
-        for work in unfinished:
-            work.cancel()
-        await asyncio.gather(*unfinished, return_exceptions=True)
+        for job, outcome in running.items():
+            if not outcome.done():  # The others are only clearing up, which is to be waited for.
+                job.cancel()
+        if taking:
+            taking.cancel()
+        await asyncio.gather(*running, *filter(None, [taking]), return_exceptions=True)
         await tasks.aclose()

@@ -7,16 +7,13 @@ import math
 import reprlib
 import unicodedata
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from pathlib import PurePosixPath
+from typing import Any
 
 from sandyard.sandboxes.batch.results import TaskId
-from sandyard.sandboxes.config import Config, Limits
-from sandyard.sandboxes.errors import ConfigError
-from sandyard.sandboxes.mounts import require_out_of_reach
+from sandyard.sandboxes.config import Limits
 from sandyard.sandboxes.units import format_size, parse_duration
 
 MAX_LINE_BYTES = 16 * 1024**2
@@ -38,93 +35,13 @@ class Task:
     collect: tuple[str, ...] = ()
 
 
-def require_trusted(path: Path, config: Config) -> None:
-    """The file is read as the batch runs, and a task chooses its own limits."""
-    require_out_of_reach(path, config, f"The tasks file {path}", "a task could add tasks")
-
-
-def count_tasks(path: Path, can_collect: bool = False) -> int:
-    """Check the whole file as `read_tasks` does, and return how many tasks it has."""
-    if not path.exists():
-        raise ConfigError(f"The tasks file {path} does not exist.")
-    if not path.is_file():
-        raise ConfigError(
-            f"The tasks file {path} is not a regular file, which can be checked before it is run. "
-            "To stream tasks, pipe them to `sandyard batch -`."
-        )
-    return sum(1 for _ in read_tasks(path, can_collect))
-
-
-def read_tasks(path: Path, can_collect: bool = False) -> Iterator[Task]:
-    """Yield the tasks one by one, holding only their ids. Raises `ConfigError` with the line and the cause."""
-    with path.open("rb") as file:
-        yield from _read_lines(file, str(path), can_collect)
-
-
-def read_stdin(can_collect: bool) -> Iterator[Task]:
-    """Like `read_tasks`. Each task is yielded as soon as its line is whole."""
-    # Python aborts at exit if a thread is still waiting on `sys.stdin`.
-    with open(0, "rb", closefd=False) as file:
-        yield from _read_lines(file, "stdin", can_collect)
-
-
-def check_tasks(records: Iterable[object], can_collect: bool) -> Iterator[Task]:
-    """Like `read_tasks`, for dicts. A fault is reported as `task N`."""
-    checker = _Checker("", "task", can_collect)
-    for number, record in enumerate(records, 1):
-        with checker.at(number):
-            task = checker.admit(_parse_task(record), number)
-        yield task
-
-
-async def acheck_tasks(records: AsyncIterable[object], can_collect: bool) -> AsyncGenerator[Task, None]:
-    checker = _Checker("", "task", can_collect)
-    numbers = itertools.count(1)
-    async for record in records:
-        with checker.at(number := next(numbers)):
-            task = checker.admit(_parse_task(record), number)
-        yield task
-
-
-def _read_lines(file: BinaryIO, origin: str, can_collect: bool) -> Iterator[Task]:
-    checker = _Checker(f"{origin}, ", "line", can_collect)
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
-        with checker.at(number):
-            if (task := _parse_line(line)) is None:
-                continue
-            checker.admit(task, number)
-        yield task
-
-
-class _Checker:
-    """Checks what one task cannot show by itself, and gives each fault its place."""
-
-    def __init__(self, origin: str, unit: str, can_collect: bool) -> None:
-        self._origin, self._unit, self._can_collect = origin, unit, can_collect
-        self._place_of_id: dict[str, int] = {}
-
-    @contextmanager
-    def at(self, number: int) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ConfigError(f"{self._origin}{self._unit} {number}: {error}") from None
-
-    def admit(self, task: Task, number: int) -> Task:
-        # 7 and "7" are one id: they would be the same in a table or a file name.
-        if (first := self._place_of_id.setdefault(str(task.id), number)) != number:
-            raise ValueError(f"the id {reprlib.repr(task.id)} is already used on {self._unit} {first}")
-        if task.collect and not self._can_collect:
-            raise ValueError("'collect' needs a folder to collect into; give --artifacts, or artifacts= in Python")
-        return task
-
-
-def _parse_line(line: bytes) -> Task | None:
+def parse_line(line: bytes) -> Task | None:
+    """Return `None` for a blank line. Raises `ValueError`, which says what to change."""
     if len(line) > MAX_LINE_BYTES:
         raise ValueError(f"longer than {format_size(MAX_LINE_BYTES)}; put large inputs in a mounted folder")
     try:
         text = line.decode("utf-8-sig").rstrip()
-        return _parse_task(json.loads(text, object_pairs_hook=_without_repeats)) if text else None
+        return parse_task(json.loads(text, object_pairs_hook=_without_repeats)) if text else None
     except UnicodeDecodeError:
         raise ValueError("not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -149,7 +66,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _parse_task(record: object) -> Task:
+def parse_task(record: object) -> Task:
+    """Like `parse_line`, for a dict."""
     if not isinstance(record, Mapping):
         raise ValueError(f"a task must be a JSON object, such as {_EXAMPLE}")
     fields = {}
