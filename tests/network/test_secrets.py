@@ -115,6 +115,11 @@ class TestSettings:
         with pytest.raises(ConfigError, match=r"env\.TOKEN"):
             Vault(Config(secrets=secrets_for("example.com"), env={"TOKEN": "other"}))
 
+    @pytest.mark.parametrize("name", ["PATH", "HOME", "LD_PRELOAD", "SSL_CERT_FILE", "HTTPS_PROXY", "no_proxy"])
+    def test_name_cannot_be_one_that_the_sandbox_needs(self, name):
+        with pytest.raises(ConfigError, match=rf"secrets\.{name}: .* another name"):
+            Vault(Config(secrets={name: secrets_for("example.com")["TOKEN"]}))
+
     def test_direct_network_is_refused(self):
         with pytest.raises(ConfigError, match=r"network\.direct"):
             Vault(Config(secrets=secrets_for("example.com"), network={"direct": True}))

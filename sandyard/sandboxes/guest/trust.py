@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 BUNDLE = "/.sandyard-ca.pem"  # The root can be written in every sandbox but a restricted pod.
 _BUNDLE_IN_A_POD = "/dev/shm/.sandyard-ca.pem"
 
-_VARIABLES = """AWS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS PIP_CERT REQUESTS_CA_BUNDLE
+VARIABLES = """AWS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS PIP_CERT REQUESTS_CA_BUNDLE
 SSL_CERT_FILE""".split()  # noqa: SIM905
 _SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
@@ -24,11 +24,11 @@ _SYSTEM_BUNDLES = (
 def install(layout: Layout, authority: str, spare_roots: str) -> None:
     """`spare_roots` serve an image with none, where the variables would take away those that pip brings along."""
     system = next(filter(None, map(_content, _SYSTEM_BUNDLES)), spare_roots.encode())
-    named = {layout.environment.get(variable, "") for variable in _VARIABLES}.difference(_SYSTEM_BUNDLES)
+    named = {layout.environment.get(variable, "") for variable in VARIABLES}.difference(_SYSTEM_BUNDLES)
     bundle = _BUNDLE_IN_A_POD if layout.volumes else BUNDLE
     with open(bundle, "wb") as file:
         file.write(b"\n".join([authority.encode(), system, *map(_content, sorted(named))]))
-    layout.environment.update(dict.fromkeys(_VARIABLES, bundle))
+    layout.environment.update(dict.fromkeys(VARIABLES, bundle))
     layout.not_ours.add(bundle)  # A fork has an authority of its own, so no snapshot may bring this one back.
 
 

@@ -12,6 +12,7 @@ from sandyard.sandboxes import state
 from sandyard.sandboxes.config import Config, Secret
 from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.guest import trust
 from sandyard.sandboxes.network.authority import Authority
 from sandyard.sandboxes.network.hosts import HostPattern, Hosts
 from sandyard.sandboxes.network.relay import Headers
@@ -20,6 +21,13 @@ MAX_VALUE = 16 << 10
 MAX_USES = 16  # of one secret in one request, which could otherwise grow by a value for each placeholder that fits
 _HTTP, _HTTPS = 80, 443
 _KEPT_CERTIFICATES = 64
+_PROXY_VARIABLES = {"http_proxy", "https_proxy", "all_proxy", "no_proxy"}
+# A placeholder in one of these would be overwritten, or would break the shell, the loader or Python.
+_NEEDED_INSIDE = {
+    *("PATH", "HOME", "USER", "PWD", "SHELL", "TMPDIR", "IFS", "ENV", "BASH_ENV", "LD_LIBRARY_PATH", "LD_PRELOAD"),
+    *("PYTHONHOME", "PYTHONPATH", "PYTHONUNBUFFERED", "PIP_BREAK_SYSTEM_PACKAGES"),
+    *trust.VARIABLES,
+}
 _USUAL_NAME = re.compile(r"[A-Z0-9_]{1,64}|[a-z_]{1,32}")
 _BASIC = re.compile(rb"(basic +)((?:[a-z0-9+/]{4})*(?:[a-z0-9+/]{2}==|[a-z0-9+/]{3}=)?)", re.IGNORECASE)
 
@@ -45,10 +53,7 @@ class Vault:
     """
 
     def __init__(self, config: Config, authority: str | None = None) -> None:
-        if config.network.direct:  # On `local` the proxy would listen on the host's loopback, open to all its users.
-            raise ConfigError('secrets: cannot be used with network.direct. For any public host, set allow = ["*"]')
-        if twice := sorted(config.secrets.keys() & config.env.keys()):
-            raise ConfigError(f"secrets.{twice[0]}: env.{twice[0]} sets the same variable. Remove it from env")
+        _require_usable(config)
         self._held = {name: _hold(name, secret) for name, secret in config.secrets.items()}
         hosts = (HostPattern.parse(host).host for secret in config.secrets.values() for host in secret.hosts)
         self.authority = Authority.load(authority) if authority else Authority.create(hosts)
@@ -111,6 +116,19 @@ class _Swap:
     def _value_for(self, found: re.Match[bytes]) -> bytes:
         self._uses_left[found[0]] -= 1
         return self._values[found[0]] if self._uses_left[found[0]] >= 0 else found[0]
+
+
+def _require_usable(config: Config) -> None:
+    if config.network.direct:  # On `local` the proxy would listen on the host's loopback, open to all its users.
+        raise ConfigError('secrets: cannot be used with network.direct. For any public host, set allow = ["*"]')
+    for name in sorted(config.secrets):
+        if name in config.env:
+            raise ConfigError(f"secrets.{name}: env.{name} sets the same variable. Remove it from env")
+        if name in _NEEDED_INSIDE or name.lower() in _PROXY_VARIABLES:
+            raise ConfigError(
+                f"secrets.{name}: the sandbox needs ${name} for itself. Give the secret another name; "
+                "from_env can stay as it is"
+            )
 
 
 def _hold(name: str, secret: Secret) -> _Held:
