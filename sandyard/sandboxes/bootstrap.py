@@ -34,14 +34,15 @@ PYTHON_ARGUMENTS = ("-I", "-S", "-B", "-X", "utf8", "-c", _FIRST_STAGE)
 
 def bundle(settings: dict[str, Any]) -> bytes:
     """What to send once the first stage has said `READY`. Marshal only ever travels from the host to the guest."""
-    modules = _guest_modules()
+    modules = guest_modules()
     loader_source, _ = modules[f"{PACKAGE}.loader"]
     body = marshal.dumps((loader_source, modules, importlib.util.MAGIC_NUMBER, settings), _PORTABLE_MARSHAL)
     return len(body).to_bytes(4, "big") + body
 
 
 @functools.cache
-def _guest_modules() -> dict[str, tuple[str, bytes]]:
+def guest_modules() -> dict[str, tuple[str, bytes]]:
+    """The source and the bytecode of each, read once."""
     suffixes = ["", *(f".{module.name}" for module in pkgutil.iter_modules(guest.__path__))]
     return {PACKAGE + suffix: _source_and_bytecode(guest.__name__ + suffix) for suffix in suffixes}
 

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -15,7 +15,7 @@ from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, FinalError, ProviderError, SandboxLostError, SandyardError
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.persistence import setup, snapshots
-from sandyard.sandboxes.providers.base import Plan, Provider
+from sandyard.sandboxes.providers.base import Enforcement, Instance, Plan, Provider
 from sandyard.sandboxes.providers.registry import first_available
 from sandyard.sandboxes.session import Session
 
@@ -61,7 +61,7 @@ async def _start(config: Config, snapshot: snapshots.Snapshot | None, name: str 
     plan = Plan(secrets.token_hex(8), Owner.current(), config, mounts.prepare(config), is_named=bool(name))
     session = await first_available(config, lambda provider: _boot(provider, plan, name, key, vault))
     async with closed_on_failure(session):
-        await (mounts.verify(session, plan.mounts) if session.instance.binds_mounts else session.fill_mounts())
+        await (mounts.verify(session, plan.mounts) if session.instance.binds_mounts else session.sync.fill())
         is_chosen = "workdir" in config.model_fields_set
         if is_chosen and not await session.channel.call("can_work", {}, TypeAdapter(bool), patience=_BOOT_SECONDS):
             raise ConfigError(f"workdir: {config.workdir} cannot be made or entered. Choose one such as /workspace")
@@ -132,6 +132,20 @@ async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | Non
     # The ttl starts only now, since loading an SDK and sweeping can take seconds.
     plan = dataclasses.replace(plan, expires=plan.config.ttl and time.time() + plan.config.ttl)
     instance = await provider.create(plan)
+    try:
+        with suppress(OSError):  # If the guest is gone, the first call finds out why.
+            async with asyncio.timeout(_BOOT_SECONDS):
+                await instance.send(bootstrap.bundle(_guest_settings(plan, enforcement, instance, key, vault)))
+    except BaseException:
+        await asyncio.shield(portal.in_background(instance.destroy()))
+        raise
+    return Session(plan.id, provider.name, plan.config, enforcement, instance, name, plan.expires, plan.mounts, vault)
+
+
+def _guest_settings(
+    plan: Plan, enforcement: Enforcement, instance: Instance, key: str | None, vault: "Vault | None"
+) -> dict[str, Any]:
+    """What `guest.main` is called with."""
     settings = {
         "workdir": plan.config.workdir,
         "env": plan.config.env | (vault.placeholders if vault else {}),
@@ -150,11 +164,4 @@ async def _boot(provider: Provider, plan: Plan, name: str | None, key: str | Non
         from sandyard.sandboxes.network.gateway import bypassed_hosts
 
         settings["no_proxy"] = bypassed_hosts(plan.config)
-    try:
-        with suppress(OSError):  # If the guest is gone, the first call finds out why.
-            async with asyncio.timeout(_BOOT_SECONDS):
-                await instance.send(bootstrap.bundle(settings))
-    except BaseException:
-        await asyncio.shield(portal.in_background(instance.destroy()))
-        raise
-    return Session(plan.id, provider.name, plan.config, enforcement, instance, name, plan.expires, plan.mounts, vault)
+    return settings

@@ -111,6 +111,7 @@ class Instance(ABC):
         """Whether the guest command came up. If not, or on a cancellation, the instance is destroyed."""
         ready = False
         try:
+            bootstrap.guest_modules()  # They are read now, while its Python starts.
             async with asyncio.timeout(_READY_SECONDS):
                 ready = await self.receive() == bootstrap.READY
         except TimeoutError:

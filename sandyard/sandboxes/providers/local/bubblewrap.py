@@ -41,9 +41,8 @@ def find() -> Bubblewrap:
     return _inspect(os.path.abspath(path))
 
 
-def command(plan: Plan, cgroup_views: Mapping[str, str]) -> list[str]:
+def command(bwrap: Bubblewrap, plan: Plan, cgroup_views: Mapping[str, str]) -> list[str]:
     """The command that starts the guest. `cgroup_views` are the sandbox's own cgroups, by where it sees them."""
-    bwrap = find()
     python, python_home = _python()
     binds = [(str(mount.source), point, mount.read_only) for point, mount in plan.mounts.items()]
     binds += [(python_home, python_home, True)] if python_home else []
@@ -115,6 +114,11 @@ def _python() -> tuple[str, str | None]:
     return f"{home}/bin/python3.{sys.version_info.minor}", None if home.startswith("/usr") else home
 
 
+@functools.cache
+def _setpriv() -> str | None:
+    return shutil.which("setpriv", path=_SYSTEM_PATH)
+
+
 def _without_root(sources: list[tuple[str, bool]]) -> tuple[list[str], list[str]]:
     """Return what to start bubblewrap with, and where it then finds `sources`.
 
@@ -123,7 +127,7 @@ def _without_root(sources: list[tuple[str, bool]]) -> tuple[list[str], list[str]
     if os.geteuid() != 0:
         return [], [source for source, _ in sources]
     user = str(drop_root.USER)
-    if not sources and (setpriv := shutil.which("setpriv", path=_SYSTEM_PATH)):  # which saves starting a Python
+    if not sources and (setpriv := _setpriv()):  # which saves starting a Python
         return [setpriv, "--reuid", user, "--regid", user, "--clear-groups"], []
     arguments = [("ro:" if read_only else "rw:") + source for source, read_only in sources]
     launcher = [sys.executable, "-I", "-S", drop_root.__file__, *arguments, "--"]

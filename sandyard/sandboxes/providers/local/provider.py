@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import errno
+import functools
 import os
 import re
 import signal
@@ -35,9 +36,17 @@ class LocalProvider(Provider):
         '(Delegate=cpu memory pids for user@.service), or use provider = "docker".'
     )
 
+    @functools.cached_property
+    def _host(self) -> tuple[bubblewrap.Bubblewrap, cgroups.Hierarchy]:
+        return bubblewrap.find(), cgroups.find()
+
     async def enforcement(self) -> Enforcement:
-        bwrap = bubblewrap.find()
-        controllers = (await portal.in_thread(cgroups.find)).controllers  # which may ask systemd, once
+        await portal.in_thread(lambda: self._host)  # The first look starts programs, and may ask systemd.
+        return self._enforcement()
+
+    def _enforcement(self) -> Enforcement:
+        bwrap, hierarchy = self._host
+        controllers = hierarchy.controllers
         return {
             "memory": "hard" if "memory" in controllers else "watched",
             "cpus": "hard" if "cpu" in controllers else "none",
@@ -52,19 +61,19 @@ class LocalProvider(Provider):
         return enforcement
 
     async def create(self, plan: Plan) -> Instance:
-        enforcement = await self.enforcement()
-        cgroup = cgroups.find().create(plan)
+        (bwrap, hierarchy), enforcement = self._host, self._enforcement()
+        cgroup = hierarchy.create(plan)
         try:
             with listening(plan.id) if plan.is_named else nullcontext() as doorway:
                 tags = [_TAG, plan.id, plan.owner.label, str(plan.expires if plan.is_named else "-")]
-                command = [*cgroup.launcher, *bubblewrap.command(plan, cgroup.views), *tags]
+                command = [*cgroup.launcher, *bubblewrap.command(bwrap, plan, cgroup.views), *tags]
                 instance = _LocalInstance(plan, command, cgroup, doorway)
         except (OSError, StateError) as error:
             await cgroup.remove()
             remedy = ". Raise `ulimit -n`" if getattr(error, "errno", None) == errno.EMFILE else ""
             raise ProviderError(f"Cannot start bubblewrap: {error}{remedy}") from error
         enforce = [name for name, how in enforcement.items() if how == "watched"]
-        if enforcement["pids"] == "hard" and "pids" not in cgroups.find().controllers:
+        if enforcement["pids"] == "hard" and "pids" not in hierarchy.controllers:
             enforce.append("pids")
         instance.guest_settings = {
             "enforce": enforce,
