@@ -16,7 +16,8 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from sandyard.sandboxes.guest.files import Files
-from sandyard.sandboxes.guest.frames import MAX_CHUNK, to_json
+from sandyard.sandboxes.guest.frames import MAX_CHUNK
+from sandyard.sandboxes.guest.lean import to_json
 from sandyard.sandboxes.guest.tree import Tree
 
 

@@ -19,6 +19,7 @@ from sandyard.sandboxes import guest, portal
 from sandyard.sandboxes.channel import OnData
 from sandyard.sandboxes.errors import ProviderError
 from sandyard.sandboxes.guest import frames
+from sandyard.sandboxes.guest.lean import to_json
 
 T = TypeVar("T")
 
@@ -67,7 +68,7 @@ class OneShotGuest:
         on_data: OnData | None = None,
     ) -> T:
         """Like `Session.file_call`, except that the input and the output are each held in memory whole."""
-        header = frames.to_json({"operation": operation, "arguments": arguments, "mounts": self._mounts})
+        header = to_json({"operation": operation, "arguments": arguments, "mounts": self._mounts})
         request = b"".join([header, b"\n", *([chunk async for chunk in send] if send else [])])
         name = next(self._names)
         try:
@@ -118,7 +119,7 @@ def _decode(answer: bytes, reply: TypeAdapter[T]) -> tuple[bytes, T]:
             if outcome.errno:
                 raise OSError(outcome.errno, outcome.message)
             if outcome.size == len(output):
-                return output, reply.validate_json(frames.to_json(outcome.result), strict=True)
+                return output, reply.validate_json(to_json(outcome.result), strict=True)
     raise ProviderError("The sandbox's answer was cut short or malformed. It may be out of time, or of room in /tmp")
 
 

@@ -62,7 +62,7 @@ class SandboxBackend(FileTools, BaseSandbox, Closing):
             return failed_execution(error)
         limit, truncation = explain_limit(result, box, timeout), explain_truncation(result, box)
         parts = [news and f"[{news}]", result.output, limit and f"[{limit}]", truncation and f"[{truncation}]"]
-        parts += [f"[{notice}]" for notice in box._session.take_sync_notices()]
+        parts += [f"[{notice}]" for notice in box._session.sync.take_notices()]
         return ExecuteResponse("\n".join(filter(None, parts)), result.exit_code, result.truncated)
 
     execute = blocking(aexecute)

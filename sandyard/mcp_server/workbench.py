@@ -87,7 +87,7 @@ class Workbench:
             explain_python_limit(result, box, timeout),
             self._explain_cap(result.exit_code, timeout),
             explain_truncation(result, box),
-            *box._session.take_sync_notices(),
+            *box._session.sync.take_notices(),
         ]
         text = "\n".join(filter(None, [result.output.removesuffix("\n"), result.value]))
         images = [_image(base64.b64encode(png).decode(), "png") for png in result.images]

@@ -17,10 +17,11 @@ from sandyard.sandboxes.errors import SandyardError, SandyardWarning
 
 VERSION = 1
 MAX_FILE = 10 << 20
+_APPENDING = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)  # Windows would change line ends.
 KEPT_FILES = 5
 _MAX_TEXT = 4096
 _SHORTEST_SECRET = 4  # Shorter values, such as "1", are everywhere, and hiding them would hide the command.
-_FILE_CHANGES = {"put": "write", "edit": "edit", "delete": "delete", "unpack": "upload"}
+FILE_CHANGES = {"put": "write", "edit": "edit", "delete": "delete", "unpack": "upload"}
 _OWN_WORDS = {"change", "limit", "interrupted"}  # These come from fixed lists, whatever a variable happens to hold.
 
 _unwritable: set[Path] = set()  # the state folders that have had their warning
@@ -52,7 +53,7 @@ class Trail:
             _emit_span(event, facts)
 
     def record_file_call(self, operation: str, path: str) -> None:
-        if change := _FILE_CHANGES.get(operation):
+        if change := FILE_CHANGES.get(operation):
             self.record("file", change=change, path=path)
 
     def _write(self, line: bytes) -> None:
@@ -86,13 +87,15 @@ def _file(folder: Path, age: int) -> Path:
 
 def _append(folder: Path, line: bytes) -> None:
     """One `write` in append mode, so lines from several processes never mix."""
-    descriptor = os.open(os.path.join(folder, "audit.jsonl"), os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+    descriptor = os.open(os.path.join(folder, "audit.jsonl"), _APPENDING, 0o600)
     try:
         os.write(descriptor, line)
         end = os.lseek(descriptor, 0, os.SEEK_CUR)
         # Looking only now needs no lock: whatever lies before this line is no longer being written.
-        if end > len(line) and os.pread(descriptor, 1, end - len(line) - 1) != b"\n":
-            os.write(descriptor, line)  # The first copy has only ended a torn line.
+        if end > len(line):
+            os.lseek(descriptor, end - len(line) - 1, os.SEEK_SET)
+            if os.read(descriptor, 1) != b"\n":
+                os.write(descriptor, line)  # The first copy has only ended a torn line.
     finally:
         os.close(descriptor)
     if end >= MAX_FILE:

@@ -7,21 +7,25 @@ host hold at most one window and one reply for each call.
 import asyncio
 import os
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, NoReturn, Protocol, TypeVar
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import ConfigError, SandboxLostError, SandyardError
 from sandyard.sandboxes.guest import frames
 from sandyard.sandboxes.guest.frames import ProtocolError
+from sandyard.sandboxes.guest.lean import to_json
 
 T = TypeVar("T")
 OnData = Callable[[int, bytes], Awaitable[None]]
+Arrival = tuple[int, bytes] | Exception | None  # a frame, a failure of the call's input, or the loss of the sandbox
 
+ON_FIRST_USE = ConfigDict(defer_build=True)  # for a reply's validator, since a short program needs few of them
 MAX_CALLS = 1024
 PING_SECONDS = 6.0  # how long a guest that is overdue gets to show that it is alive
 OVERTIME_SECONDS = 60.0  # and how much longer it gets if it does
@@ -36,27 +40,58 @@ class Stream(Protocol):
     async def receive(self) -> bytes: ...
 
 
+@with_config(ON_FIRST_USE)
 class _Failure(TypedDict):
     errno: Annotated[int, Field(gt=0, lt=4096)]
     message: Annotated[str, Field(max_length=1000)]
 
 
-NOTHING: TypeAdapter[None] = TypeAdapter(None)
+NOTHING: TypeAdapter[None] = TypeAdapter(None, config=ON_FIRST_USE)
 _FAILURE = TypeAdapter(_Failure)
 
 
+class _Bell:
+    """Wakes the one task that waits for it, if one does. It costs a call much less than an `Event` or a `Queue`."""
+
+    _waiter: asyncio.Future[None] | None = None
+
+    def wait(self) -> asyncio.Future[None]:
+        self._waiter = portal.loop().create_future()
+        return self._waiter
+
+    def ring(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
 class _Call:
+    """What has arrived for one call, the credit of both sides, and how long the guest may still take."""
+
     def __init__(self, number: int, patience: float, is_transfer: bool) -> None:
         self.number = number
-        self.inbox: asyncio.Queue[tuple[int, bytes] | Exception | None] = asyncio.Queue()  # None: it is lost
+        self.inbox: deque[Arrival] = deque()
         self.credit = self.guest_credit = frames.WINDOW
-        self.got_credit = asyncio.Event()
+        self.got_mail, self.got_credit = _Bell(), _Bell()
         self.patience = patience  # seconds that are left of waiting for the guest
         self.in_overtime = False
         self.max_reply = frames.MAX_REPLY if is_transfer else frames.MAX_CHUNK
         self._is_transfer, self._most_patience = is_transfer, patience
         self._deadline = time.monotonic() + patience + OVERTIME_SECONDS
         self._late_output = 0
+
+    def put(self, arrival: Arrival) -> None:
+        self.inbox.append(arrival)
+        self.got_mail.ring()
+
+    async def wait(self) -> None:
+        """Return when something has arrived or the patience has run out."""
+        started = time.monotonic()
+        alarm = portal.loop().call_later(self.patience, self.got_mail.ring)
+        try:
+            await self.got_mail.wait()
+        finally:
+            alarm.cancel()
+            self.patience -= time.monotonic() - started
 
     def note_progress(self, size: int) -> None:
         """A transfer earns time by moving bytes, so a long one is fine and a trickle is not."""
@@ -81,7 +116,7 @@ class Channel:
         self._calls: dict[int, _Call] = {}
         self._last_number = 0
         self._outbox: list[bytes] = []
-        self._has_mail, self._mail_taken = asyncio.Event(), asyncio.Event()
+        self._has_mail, self._mail_taken = _Bell(), asyncio.Event()
         self._ending: asyncio.Task[str] | None = None
         self._pid = os.getpid()
         self._pumps = [portal.in_background(self._read()), portal.in_background(self._write())]
@@ -112,7 +147,9 @@ class Channel:
             await self._give_up()
         call = self._open(operation, arguments, patience, is_transfer)
         call.max_reply = max_reply or call.max_reply
+        # The feeder runs before the writer, so input that is ready leaves in one piece with the request.
         feeder = asyncio.create_task(self._feed(call, send)) if send else None
+        self._has_mail.ring()
         try:
             kind, body = await self._receive(call, on_data)
         finally:
@@ -140,7 +177,7 @@ class Channel:
         if not self._ending:
             self._ending = portal.in_background(self._shut_down(reason))
             for call in self._calls.values():
-                call.inbox.put_nowait(None)
+                call.put(None)
             self._calls.clear()
         return self._ending
 
@@ -155,7 +192,7 @@ class Channel:
         raise SandboxLostError(await asyncio.shield(self.end(reason))) from None
 
     def _open(self, operation: str, arguments: Mapping[str, Any], patience: float, is_transfer: bool) -> _Call:
-        request = frames.to_json({"op": operation, **arguments})
+        request = to_json({"op": operation, **arguments})
         if len(request) > frames.MAX_REQUEST:
             raise ConfigError(
                 f"The request is over the limit of {frames.MAX_REQUEST >> 20} MiB. Put the text in a file"
@@ -166,7 +203,7 @@ class Channel:
             )
         self._last_number = self._last_number % 0xFFFFFFFF + 1
         call = self._calls[self._last_number] = _Call(self._last_number, patience, is_transfer)
-        self._post(frames.REQUEST, call, request)
+        self._outbox.append(frames.encode(frames.REQUEST, call.number, request))
         return call
 
     async def _receive(self, call: _Call, on_data: OnData | None) -> tuple[int, bytes]:
@@ -186,15 +223,10 @@ class Channel:
         while True:
             if call.patience <= 0:
                 await self._grant_overtime(call)
-            started = time.monotonic()
-            try:
-                async with asyncio.timeout(call.patience):
-                    item = await call.inbox.get()
+            if call.inbox:
                 break
-            except TimeoutError:
-                pass
-            finally:
-                call.patience -= time.monotonic() - started
+            await call.wait()
+        item = call.inbox.popleft()
         if item is None:
             await self._give_up()
         if isinstance(item, Exception):
@@ -207,6 +239,7 @@ class Channel:
                 await self._give_up("it stopped answering")
             ping = self._open("ping", {}, PING_SECONDS, is_transfer=False)
             ping.in_overtime = True
+            self._has_mail.ring()
             await self._receive(ping, None)
         call.in_overtime, call.patience = True, OVERTIME_SECONDS
 
@@ -223,7 +256,6 @@ class Channel:
             async for data in source:
                 for chunk in frames.chunks(data):
                     while call.credit < frames.cost(chunk):
-                        call.got_credit.clear()
                         await call.got_credit.wait()
                     call.credit -= frames.cost(chunk)
                     call.note_progress(len(chunk))
@@ -232,17 +264,18 @@ class Channel:
                         await self.drain()
             self._post(frames.END, call)
         except Exception as error:
-            call.inbox.put_nowait(error)
+            call.put(error)
 
     def _post(self, kind: int, call: _Call, body: bytes = b"") -> None:
         if call.number in self._calls:
             self._outbox.append(frames.encode(kind, call.number, body))
-            self._has_mail.set()
+            self._has_mail.ring()
 
     async def _write(self) -> None:
         with suppress(OSError):  # The reader sees the end too, after whatever the guest said last.
-            while await self._has_mail.wait():
-                self._has_mail.clear()
+            while True:
+                if not self._outbox:
+                    await self._has_mail.wait()
                 mail, self._outbox = b"".join(self._outbox), []
                 self._mail_taken.set()
                 await self._stream.send(mail)
@@ -269,7 +302,7 @@ class Channel:
             if not frames.WINDOW // 2 <= credit <= frames.WINDOW - call.credit:
                 raise ProtocolError("credit that it does not owe")
             call.credit += credit
-            call.got_credit.set()
+            call.got_credit.ring()
             return
         if kind in (frames.DATA, frames.STDERR):
             call.guest_credit -= frames.cost(body)
@@ -284,4 +317,4 @@ class Channel:
             del self._calls[number]
         else:
             raise ProtocolError("a frame that only the host may send")
-        call.inbox.put_nowait((kind, body))
+        call.put((kind, body))

@@ -64,9 +64,9 @@ async def run_command(
     arguments = describe(session, command, cwd, env)
     arguments.update(timeout=seconds, keep=keep, stdin=stdin is not None, merge=merge)
     source = _input_stream(stdin)
-    await session.sync_in()
+    await session.sync.push()
     transcript = Transcript(limits.output)
-    async with session.then_sync_out():
+    async with session.sync.then_pull():
         result = await execute(session, arguments, transcript, source, on_data)
     if on_output:
         for chunk in transcript.last_chunks():

@@ -28,6 +28,7 @@ _SIGNAL_CHECK_SECONDS = 0.2
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
+_loop_thread: int | None = None
 _background: set[asyncio.Task[Any]] = set()
 _caller: contextvars.ContextVar["_Caller"] = contextvars.ContextVar("caller")
 
@@ -58,12 +59,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 def loop() -> asyncio.AbstractEventLoop:
-    global _loop
-    with _lock:
-        if _loop is None:
-            _loop = _Loop(_Selector())
-            threading.Thread(target=_loop.run_forever, name="sandyard", daemon=True).start()
-        return _loop
+    return _loop or _start_loop()
 
 
 def run(work: Work[T], undo: Undo[T] = None) -> T:
@@ -197,7 +193,11 @@ class _Caller(NamedTuple):
 
 
 class _Job(Generic[T]):
-    _task: asyncio.Task[T] | None = None
+    """One caller's work, from its start on the loop to its outcome."""
+
+    _task: asyncio.Task[None] | None = None
+    _value: T
+    _error: BaseException | None = None
 
     def __init__(self, work: Work[T], caller: _Caller, undo: Undo[T]) -> None:
         self._work, self._caller, self._undo = work, caller, undo
@@ -209,40 +209,61 @@ class _Job(Generic[T]):
         loop().call_soon_threadsafe(lambda: in_background(self._abandon(then)))
 
     def result(self) -> T:
-        task, self._task = self._task, None
-        assert task is not None
-        return task.result()
+        try:
+            if self._error is not None:
+                raise self._error
+            return self._value
+        finally:
+            self._error = None  # Its traceback leads back here, and the cycle would keep a sandbox from being dropped.
 
     def _begin(self) -> None:
+        self._task = loop().create_task(self._carry_out())
+
+    async def _carry_out(self) -> None:
+        """It tells the caller itself, a turn of the loop sooner than a callback of the task would."""
         _caller.set(self._caller)
-        self._task = loop().create_task(self._work)
-        self._task.add_done_callback(lambda _: self._caller.tell(None))
+        try:
+            self._value = await self._work
+        except BaseException as error:
+            self._error = error
+        self._caller.tell(None)
 
     async def _abandon(self, then: Callable[[], object]) -> None:
         try:
             if self._task:
                 self._task.cancel()
                 await asyncio.wait([self._task])
-                if not self._task.cancelled() and not self._task.exception() and self._undo:
-                    await self._undo(self._task.result())
+                if not self._task.cancelled() and self._error is None and self._undo:
+                    await self._undo(self._value)
         finally:
+            self._error = None
             then()
+
+
+def _start_loop() -> asyncio.AbstractEventLoop:
+    global _loop, _loop_thread
+    with _lock:
+        if _loop is None:
+            new = _Loop(_Selector())
+            thread = threading.Thread(target=new.run_forever, name="sandyard", daemon=True)
+            thread.start()
+            _loop_thread, _loop = thread.ident, new
+        return _loop
 
 
 def _wait_interruptibly(inbox: queue.SimpleQueue[T]) -> T:
     """A signal that the kernel hands to another thread does not wake this one, which alone can act on it."""
     interrupted = interruption.get()
     while not (interrupted and interrupted.is_set()):
-        with suppress(queue.Empty):
+        try:
             return inbox.get(timeout=_SIGNAL_CHECK_SECONDS)
+        except queue.Empty:
+            continue
     raise KeyboardInterrupt
 
 
 def _is_on_loop() -> bool:
-    try:
-        return asyncio.get_running_loop() is _loop
-    except RuntimeError:
-        return False
+    return threading.get_ident() == _loop_thread
 
 
 def _call_on(target: asyncio.AbstractEventLoop, function: Callable[..., object], *args: object) -> None:
@@ -290,8 +311,8 @@ def _follow(awaitable: Awaitable[T], outcome: asyncio.Future[T]) -> None:
 
 
 def _forget_after_fork() -> None:
-    global _loop, _lock
-    _loop, _lock = None, threading.Lock()
+    global _loop, _loop_thread, _lock
+    _loop, _loop_thread, _lock = None, None, threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

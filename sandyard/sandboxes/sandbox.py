@@ -158,7 +158,7 @@ class Sandbox(Closing):
         arguments["terminal"] = checked_size((24, 80) if pty is True else pty) if pty else None
 
         async def spawn() -> Process:
-            await self._session.sync_in()
+            await self._session.sync.push()
             process = Process(self._session, arguments, keep_alive=self)
             await process._started()
             return process

@@ -19,23 +19,28 @@ class SocketStream:
         connected.setblocking(False)
         self._socket = connected
         self._loop = asyncio.get_running_loop()
-        self._readable, self._writable = asyncio.Event(), asyncio.Event()
-        self._is_watched = self._has_reader = False
-        self._closed = False
+        self._writable = asyncio.Event()
+        self._arrival: asyncio.Future[None] | None = None  # what the reader waits for, if there is one
+        self._received: bytes | None = None
+        self._is_watched = self._closed = False
         keep_from_forks(connected)
 
     async def receive(self) -> bytes:
-        while not self._closed:
-            # Always passing through the loop keeps one busy stream from starving the rest.
-            if not (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
-                await self._until_readable()
+        """The socket stays registered from one read to the next, which saves two system calls for each."""
+        if isinstance(self._socket, ssl.SSLSocket) and not self._closed and self._socket.pending():
+            self._read()
+        # Always passing through the loop keeps one busy stream from starving the rest.
+        if self._received is None and not self._closed:
+            if not self._is_watched:
+                self._is_watched = True
+                self._loop.add_reader(self._socket.fileno(), self._on_readable)
+            self._arrival = self._loop.create_future()
             try:
-                return self._socket.recv(_RECEIVE_SIZE)
-            except _NOT_READY:
-                continue
-            except OSError:
-                break
-        return b""
+                await self._arrival
+            finally:
+                self._arrival = None
+        data, self._received = self._received, None
+        return data or b""
 
     async def send(self, data: bytes) -> None:
         """Raises `OSError` if the other end has gone."""
@@ -54,30 +59,30 @@ class SocketStream:
         self._closed = True
         self._loop.remove_reader(self._socket)
         self._loop.remove_writer(self._socket)
-        self._readable.set()
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
         self._writable.set()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
-    async def _until_readable(self) -> None:
-        """The socket stays registered from one read to the next, which saves two system calls for each."""
-        if not self._is_watched:
-            self._is_watched = True
-            self._loop.add_reader(self._socket.fileno(), self._on_readable)
-        self._readable.clear()
-        self._has_reader = True
-        try:
-            await self._readable.wait()
-        finally:
-            self._has_reader = False
-
     def _on_readable(self) -> None:
-        if self._has_reader:
-            self._readable.set()
-        else:
+        if self._arrival is None:
             self._is_watched = False
             self._loop.remove_reader(self._socket.fileno())
+        elif not self._arrival.done() and self._read():
+            self._arrival.set_result(None)
+
+    def _read(self) -> bool:
+        """Return whether there is something for the reader, be it only the end."""
+        try:
+            if self._received is None:
+                self._received = self._socket.recv(_RECEIVE_SIZE)
+        except _NOT_READY:
+            return False
+        except OSError:
+            self._received = b""
+        return True
 
     async def _until_writable(self) -> None:
         self._writable.clear()

@@ -14,15 +14,14 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
-from sandyard.sandboxes.channel import NOTHING
+from sandyard.sandboxes.channel import NOTHING, ON_FIRST_USE
 from sandyard.sandboxes.errors import SandyardWarning
-from sandyard.sandboxes.guest.tree import Tree, failure
+from sandyard.sandboxes.guest.tree import MAX_LINKS, Tree, failure
 from sandyard.sandboxes.pumps import ReadAhead, WriteBehind
 from sandyard.sandboxes.session import Session
 
 MAX_READ = 1 << 30
-_MAX_LINKS = 40
-_LEFT_OUT = TypeAdapter(Annotated[list[str], Field(max_length=100, fail_fast=True)])
+_LEFT_OUT = TypeAdapter(Annotated[list[str], Field(max_length=100, fail_fast=True)], config=ON_FIRST_USE)
 
 
 class Collector:
@@ -97,7 +96,7 @@ def _on_host(session: Session, local: Path) -> tuple[Tree, str]:
         step = Path(os.path.normpath(here / ahead.pop(0)))
         if not step.is_symlink():
             here = step
-        elif (links := links + 1) > _MAX_LINKS:
+        elif (links := links + 1) > MAX_LINKS:
             raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(local))
         else:
             ahead[:0] = step.readlink().parts

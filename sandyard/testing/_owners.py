@@ -59,8 +59,9 @@ def written_so_far(file: Path) -> str:
     async def sync_out() -> None:
         for connection in list(session._open_sessions):
             sources = [mount.source for mount in connection.config.mounts.values()]
-            async with connection.then_sync_out(file.parent in sources):
-                pass
+            if file.parent in sources:
+                async with connection.sync.then_pull():
+                    pass
 
     portal.run(sync_out())
     return file.read_text() if file.exists() else ""

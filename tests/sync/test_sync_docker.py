@@ -8,6 +8,7 @@ from sync_pair import fill, texts
 from sandyard import Config, Mount, Sandbox, SandboxLostError, SandyardWarning
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.channel import Channel
+from sandyard.sandboxes.mount_sync import MountSync
 from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.testing._mounts import MountCases
 from sandyard.testing._owners import let_exit, owner_process, state_in
@@ -67,7 +68,7 @@ class TestSyncedMounts(MountCases):
         output_of(
             backend.sandbox, f"mkfifo /tmp/go /tmp/done; (cat /tmp/go; echo sandbox > {mounted}/a; : > /tmp/done) &"
         )
-        backend.sandbox._session.take_sync_notices()
+        backend.sandbox._session.sync.take_notices()
         run_unsynced(backend.sandbox, ": > /tmp/go; cat /tmp/done")
         fill(on_host, {"a": "host"})
         with pytest.warns(SandyardWarning, match="Changed both"):
@@ -86,9 +87,9 @@ class TestSyncedMounts(MountCases):
 
 def run_unsynced(box, command):
     """Stand for a background process, whose changes no command's end has yet brought out."""
-    mirror, box._session._mirror = box._session._mirror, None
+    sync, box._session.sync = box._session.sync, MountSync()
     output_of(box, command)
-    box._session._mirror = mirror
+    box._session.sync = sync
 
 
 def test_5000_unchanged_files_cost_one_call_and_no_content(tmp_path, calls, monkeypatch):

@@ -21,7 +21,7 @@ def matches(pattern, path):
     *folders, name = path.split("/")
     for folder in folders:
         pattern = pattern.inside(folder)
-    return pattern.matches(name)
+    return bool(pattern.select([name]))
 
 
 def assert_agrees(text):
@@ -63,5 +63,5 @@ def test_pathological_pattern_ends_in_little_memory(text, peak_memory):
     levels = [Pattern.parse(text).inside("aa")]
     for _ in range(100):
         levels.append(levels[-1].inside("a" * 255))
-    assert not levels[-1].matches("a" * 255)
+    assert not levels[-1].select(["a" * 255])
     assert peak_memory() < 10

@@ -45,7 +45,7 @@ async def _run(scope: Scope, code: str, timeout: float | None) -> str:
         *figures,
         explain_python_limit(result, box, timeout),
         explain_truncation(result, box),
-        *box._session.take_sync_notices(),
+        *box._session.sync.take_notices(),
         f"The code failed with exit code {result.exit_code}." if result.exit_code else None,
     ]
     parts = [news and f"[{news}]", result.output.removesuffix("\n"), result.value]

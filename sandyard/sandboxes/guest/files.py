@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
-import threading
 import time
-from functools import partial
 
 from . import text
 from .frames import MAX_CHUNK
+from .lean import Lock, partial
 from .tree import failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
-    from typing import Any, Protocol
+    from typing import Any, BinaryIO, Protocol
 
     from .search import Search
     from .sync import Sync
@@ -38,7 +38,7 @@ class Files:
 
     def __init__(self, tree: Tree, has_room: Callable[[Place, int], bool] = lambda place, size: True) -> None:
         self._tree, self._has_room = tree, has_room
-        self._editing = threading.Lock()
+        self._editing = Lock()
         self._digests: dict[str, dict[str, str]] = {}
 
     def get(self, stream: Stream, path: str, max_size: int) -> None:
@@ -62,7 +62,7 @@ class Files:
             if time.monotonic() > deadline:
                 raise failure(errno.EFBIG, f"The line was not reached in {_SEEK_SECONDS} seconds; use the shell")
 
-        with self._tree.locate(path) as place, place.open() as file:
+        with self._tree.locate(path) as place, _open_to_page(place) as file:
             binary = b"\0" in file.read(8192) or binary
             file.seek(0)
             if binary:
@@ -77,10 +77,9 @@ class Files:
 
     def edit(self, stream: Stream, path: str, old: str, new: str, everywhere: bool) -> int:
         with self._editing, self._tree.locate(path) as place:
-            with place.open() as file:
-                if os.fstat(file.fileno()).st_size > MAX_EDIT:
-                    raise failure(errno.EFBIG, f"The file is larger than the limit of {MAX_EDIT} bytes; use the shell")
-                content = file.read(MAX_EDIT + 1)
+            content = place.read(MAX_EDIT)
+            if content is None:
+                raise failure(errno.EFBIG, f"The file is larger than the limit of {MAX_EDIT} bytes; use the shell")
             content, count = text.replace(content, old.encode(), new.encode(), everywhere, MAX_EDIT)
             place.write(self._admit(place, iter([content])))
         return count
@@ -158,3 +157,9 @@ class Files:
             if not self._has_room(place, len(chunk)):
                 raise failure(errno.ENOSPC)
             yield chunk
+
+
+def _open_to_page(place: Place) -> BinaryIO:
+    """A small file is read in one go, since paging goes to and fro."""
+    content = place.read(MAX_CHUNK)
+    return place.open() if content is None else io.BytesIO(content)

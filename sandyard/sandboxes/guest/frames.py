@@ -6,7 +6,6 @@ them either side may send raw bytes, but only as far as the other has given `CRE
 
 from __future__ import annotations
 
-import json
 import struct
 
 TYPE_CHECKING = False
@@ -34,10 +33,6 @@ class ProtocolError(Exception):
 
 def encode(kind: int, call: int, body: bytes = b"") -> bytes:
     return _PREFIX.pack(kind, call, len(body)) + body
-
-
-def to_json(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def require_few_values(body: bytes) -> None:

@@ -7,8 +7,8 @@ which together take longer to import than Python takes to start. Modules that ev
 from __future__ import annotations
 
 import _json
+from _thread import RLock, start_new_thread
 from _thread import allocate_lock as Lock
-from _thread import start_new_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,18 @@ else:
     from _functools import partial
     from _queue import SimpleQueue
 
-__all__ = ["Lock", "SimpleQueue", "deque", "from_json", "partial", "signal", "start_new_thread", "suppress", "to_json"]
+__all__ = [
+    "Lock",
+    "RLock",
+    "SimpleQueue",
+    "deque",
+    "from_json",
+    "partial",
+    "signal",
+    "start_new_thread",
+    "suppress",
+    "to_json",
+]
 
 
 class suppress:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import errno
-import json
 import os
-import threading
-from collections import deque
 
 from . import frames
+from .lean import RLock, SimpleQueue, deque, from_json, to_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,6 +14,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .reactor import Callback, Reactor
+
+_SHORT = frames.MAX_CHUNK // 2
 
 
 def _nothing() -> None:
@@ -28,7 +28,7 @@ class Link:
     def __init__(
         self, reactor: Reactor, incoming: int, outgoing: int, on_call: Callable[[Call], None], on_close: Callback
     ) -> None:
-        self.changed = threading.Condition()  # guards the link and all of its calls
+        self.lock = RLock()  # guards the link and all of its calls
         self.calls: dict[int, Call] = {}
         self._reactor = reactor
         self._incoming, self._outgoing = incoming, outgoing
@@ -40,7 +40,7 @@ class Link:
         reactor.on_readable(incoming, self._receive)
 
     def send(self, data: bytes) -> None:
-        with self.changed:
+        with self.lock:
             was_idle = not self._outbox
             self._outbox += data
             if was_idle and not self._flush():
@@ -57,7 +57,7 @@ class Link:
         return not self._outbox
 
     def _flush_when_writable(self) -> None:
-        with self.changed:
+        with self.lock:
             if not self._open:
                 return
             if self._flush():
@@ -78,7 +78,7 @@ class Link:
             return
         for kind, number, body in received:
             if kind == frames.REQUEST:
-                request = self.calls[number] = Call(self, number, json.loads(body))
+                request = self.calls[number] = Call(self, number, from_json(body))
                 self._on_call(request)
             else:
                 call = self.calls.get(number)
@@ -86,7 +86,7 @@ class Link:
                     call.deliver(kind, body)
 
     def _close(self) -> None:
-        with self.changed:
+        with self.lock:
             self._open = False
             for fd in (self._incoming, self._outgoing):
                 self._reactor.forget(fd)
@@ -110,6 +110,7 @@ class Call:
         self._backlog: deque[tuple[int, bytes]] = deque()
         self._credit = frames.WINDOW
         self._receipts = frames.Receipts()
+        self._news: SimpleQueue[None] = SimpleQueue()  # wakes the worker that waits for input or for credit
 
     @property
     def siblings(self) -> dict[int, Call]:
@@ -121,7 +122,7 @@ class Call:
         return bool(self._backlog)
 
     def deliver(self, kind: int, body: bytes) -> None:
-        with self._link.changed:
+        with self._link.lock:
             if kind == frames.CANCEL:
                 self.cancelled = True
             elif kind == frames.CREDIT:
@@ -129,12 +130,13 @@ class Call:
             else:
                 self._inbox.append(body)
             self._send_backlog()
-            self._link.changed.notify_all()
+        if self._news.empty():
+            self._news.put(None)
         self.on_change()
 
     def take(self) -> bytes | None:
         """Return the host's next chunk: empty at the end of its input, `None` if none has arrived."""
-        with self._link.changed:
+        with self._link.lock:
             if not self._inbox:
                 return None
             if not self._inbox[0]:
@@ -146,21 +148,26 @@ class Call:
             return chunk
 
     def push(self, kind: int, data: bytes) -> None:
-        with self._link.changed:
+        with self._link.lock:
             self._backlog.extend((kind, chunk) for chunk in frames.chunks(data))
             self._send_backlog()
 
     def read(self) -> bytes:
-        with self._link.changed:
-            self._link.changed.wait_for(lambda: self._inbox or self.cancelled)
-            self.check()
-            return self.take() or b""
+        while not (self._inbox or self.cancelled):
+            self._news.get()
+        self.check()
+        return self.take() or b""
 
     def write(self, data: bytes) -> None:
-        with self._link.changed:
+        """A short piece is usually the last, so it waits to travel with whatever comes next."""
+        if 0 < len(data) < _SHORT and not self._backlog:
+            with self._link.lock:
+                self._backlog.append((frames.DATA, data))
+        else:
             self.push(frames.DATA, data)
-            self._link.changed.wait_for(lambda: not self._backlog)
-            self.check()
+            while self._backlog:
+                self._news.get()
+        self.check()
 
     def check(self) -> None:
         if self.cancelled:
@@ -176,9 +183,9 @@ class Call:
             self._finish(frames.ERROR, {"errno": errno.EIO, "message": ascii(error)[:500]})
 
     def _finish(self, kind: int, value: object) -> None:
-        with self._link.changed:
+        with self._link.lock:
             self.on_change = _nothing
-            self._backlog.append((kind, frames.to_json(value)))
+            self._backlog.append((kind, to_json(value)))
             self._send_backlog()
 
     def _send_backlog(self) -> None:

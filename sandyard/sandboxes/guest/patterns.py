@@ -73,8 +73,10 @@ class Pattern:
     def __bool__(self) -> bool:
         return bool(self._due)
 
-    def matches(self, file: str) -> bool:
-        return any(matches(file) for matches in self._names)
+    def select(self, files: list[str]) -> list[str]:
+        """Those of the names that match, in their order."""
+        chosen = {file for matches in self._names for file in filter(matches, files)}
+        return [file for file in files if file in chosen]
 
     def inside(self, folder: str) -> Pattern:
         return Pattern(step if step.repeats else step.rest for step in self._due if step.matches(folder))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import select
 import time
-from collections import deque
-from contextlib import suppress
+
+from .lean import deque, suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,15 +54,19 @@ class Reactor:
 
     def run_forever(self) -> None:
         while True:
-            wait = min(self._timers.values(), default=float("inf")) - time.monotonic()
+            wait = min(max(min(self._timers.values()) - time.monotonic(), 0), 3600) if self._timers else 3600
             # The callbacks are taken first: one of them may close a descriptor whose number the next one reuses.
-            events = [(fd, self._watchers[fd]) for fd, _ in self._poll.poll(min(max(wait, 0), 3600) * 1000)]
+            events = [(fd, self._watchers[fd]) for fd, _ in self._poll.poll(wait * 1000)]
             for fd, callback in events:
                 if self._watchers.get(fd) is callback:
                     callback()
             while self._ready:
                 self._ready.popleft()()
-            now = time.monotonic()
-            for callback in [callback for callback, due in self._timers.items() if due <= now]:
-                if self._timers.pop(callback, None) is not None:
-                    callback()
+            if self._timers:
+                self._call_those_due()
+
+    def _call_those_due(self) -> None:
+        now = time.monotonic()
+        for callback in [callback for callback, due in self._timers.items() if due <= now]:
+            if self._timers.pop(callback, None) is not None:
+                callback()

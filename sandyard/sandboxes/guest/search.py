@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import errno
-import json
+import io
 import os
 import stat
 import time
-from contextlib import suppress
 
-from .patterns import Pattern
-from .tree import MAX_DEPTH, Elsewhere, failure, split
+from .lean import suppress, to_json
+from .tree import MAX_DEPTH, Elsewhere, failure, split, too_deep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any, BinaryIO
 
+    from .patterns import Pattern
     from .tree import Place, Tree
 
     Row = list[Any]
@@ -27,6 +27,7 @@ MAX_ROWS = 20_000
 MAX_LINE = 2000
 SYSTEM_FOLDERS = ("/bin", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/run", "/sbin", "/usr", "/var")
 _BLOCK = 1 << 20
+_NAMES_AT_A_TIME = 128  # between two looks at the clock
 
 
 class OutOfBudget(Exception):
@@ -60,7 +61,7 @@ class Search:
         try:
             for row in filter(None, rows):
                 row[0] = os.fsencode(row[0]).decode(errors="replace")
-                self._size += len(json.dumps(row))
+                self._size += len(to_json(row))
                 if self._size > MAX_RESULT or len(self._rows) in (max_count, MAX_ROWS):
                     raise OutOfBudget
                 self._rows.append(row)
@@ -98,7 +99,10 @@ class Search:
     def _grep(self, root: str, text: bytes, pattern: str | None) -> Iterator[Row]:
         for path, place in self._files(root, pattern, ignored=".git"):
             try:
-                file = place.open()
+                content = place.read(_BLOCK, is_listed=True)
+                if content is not None and text not in content:
+                    continue
+                file = place.open() if content is None else io.BytesIO(content)
             except OSError:
                 continue
             with file:
@@ -131,40 +135,42 @@ class Search:
 
     def _files(self, root: str, text: str | None, ignored: str = "") -> Iterator[tuple[str, Place]]:
         """Yield the regular files that match. Links are followed in `root` only, so each file comes once."""
+        from .patterns import Pattern
+
         pattern = Pattern.parse(text)
         for folder in split(self._under):
             pattern = pattern.inside(folder)
         with self._tree.locate(root) as place:
             if stat.S_ISDIR(place.stat().st_mode):
                 yield from self._walk(root, place, pattern, ignored, depth=0)
-            elif pattern.matches(os.path.basename(root)):
+            elif pattern.select([os.path.basename(root)]):
                 place.open().close()
                 yield root, place
 
     def _walk(self, path: str, place: Place, pattern: Pattern, ignored: str, depth: int) -> Iterator[tuple[str, Place]]:
         prefix = path.rstrip("/") + "/"
         with place.listing() as (fd, entries):
-            # The user's own files come first, in case the budget runs out.
-            for entry in sorted(entries, key=lambda entry: prefix + entry.name in SYSTEM_FOLDERS):
+            files = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
+            for start in range(0, len(files), _NAMES_AT_A_TIME):
                 self._check()
-                inner, name = prefix + entry.name, entry.name
-                if inner in self._skip:
+                for name in pattern.select(files[start : start + _NAMES_AT_A_TIME]):
+                    if prefix + name not in self._skip:
+                        yield prefix + name, self._tree.place(fd, name)
+            folders = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+            # The user's own files come first, in case the budget runs out.
+            for name in sorted(folders, key=lambda name: prefix + name in SYSTEM_FOLDERS):
+                self._check()
+                if name == ignored or prefix + name in self._skip or not (rest := pattern.inside(name)):
                     continue
-                if entry.is_file(follow_symlinks=False):
-                    if pattern.matches(name):
-                        yield inner, self._tree.place(fd, name)
-                elif entry.is_dir(follow_symlinks=False) and name != ignored:
-                    rest = pattern.inside(name)
-                    if rest and depth >= MAX_DEPTH:
-                        self._incomplete = "unreadable"
-                    elif rest:
-                        try:
-                            yield from self._walk(inner, self._tree.place(fd, name), rest, ignored, depth + 1)
-                        except Elsewhere:
-                            raise
-                        except OSError:
-                            self._check_caller()
-                            self._incomplete = "unreadable"
+                try:
+                    if depth >= MAX_DEPTH:
+                        raise too_deep()
+                    yield from self._walk(prefix + name, self._tree.place(fd, name), rest, ignored, depth + 1)
+                except Elsewhere:
+                    raise
+                except OSError:
+                    self._check_caller()
+                    self._incomplete = "unreadable"
 
 
 def _row(path: str, info: os.stat_result) -> Row:

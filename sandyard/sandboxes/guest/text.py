@@ -25,25 +25,20 @@ def read_page(file: BinaryIO, offset: int, limit: int, check: Callable[[], None]
     if file.read(len(_BOM)) != _BOM:
         file.seek(0)
     skipped = _skip_lines(file, offset, check)
-    lines: list[bytes] = []
-    room, cut, counted_twice = MAX_PAGE, False, 0
-    while len(lines) < limit and not cut:
-        start = file.tell()
-        line = file.readline(room + 1)
-        if not line:
-            break
-        cut = len(line) > room
-        if cut:
-            file.seek(start)
-            if lines:
-                break
-            counted_twice = 1  # The line is shown in part, and is among the rest too.
-        room -= len(line)
-        lines.append(line[:-2] if line.endswith(b"\r\n") else line.rstrip(b"\n"))
-    rest = file.read(_COUNT_LINES_WITHIN + 1)
-    remaining = rest.count(b"\n") + (rest[-1:] not in (b"", b"\n")) - counted_twice
-    total = skipped + len(lines) + remaining if len(rest) <= _COUNT_LINES_WITHIN else None
-    return b"\n".join(lines), {"lines": len(lines), "total": total}
+    ahead = file.read(MAX_PAGE + 1)
+    # Whole lines, unless the first alone is too long.
+    page = ahead if len(ahead) <= MAX_PAGE else ahead[: ahead.rfind(b"\n", 0, MAX_PAGE) + 1] or ahead
+    if page.count(b"\n") >= limit:
+        page = page[: len(page) - len(page.split(b"\n", limit)[-1])]
+    if len(ahead) > MAX_PAGE:
+        ahead += file.read(len(page) + _COUNT_LINES_WITHIN + 1 - len(ahead))
+    total = skipped + _count_lines(ahead) if len(ahead) <= len(page) + _COUNT_LINES_WITHIN else None
+    shown = page.replace(b"\r\n", b"\n")
+    return shown[:-1] if shown.endswith(b"\n") else shown, {"lines": _count_lines(page), "total": total}
+
+
+def _count_lines(content: bytes) -> int:
+    return content.count(b"\n") + (content[-1:] not in (b"", b"\n"))
 
 
 def _skip_lines(file: BinaryIO, count: int, check: Callable[[], None]) -> int:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from contextlib import contextmanager, suppress
 from itertools import islice
+
+from .lean import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 200
 MAX_ENTRIES = 200_000
-_MAX_LINKS = 40
+MAX_LINKS = 40
+_BUFFER = 8192  # Given a size, `open` does not ask whether the file is a terminal, which is slow on FUSE.
 
 
 class Elsewhere(PermissionError):
@@ -29,6 +31,10 @@ class Elsewhere(PermissionError):
 
 def failure(code: int, message: str | None = None) -> OSError:
     return OSError(code, message or os.strerror(code))
+
+
+def too_deep() -> OSError:
+    return failure(errno.ENAMETOOLONG, f"Folders are nested more than {MAX_DEPTH} deep")
 
 
 def split(path: str) -> list[str]:
@@ -44,6 +50,8 @@ class Tree:
 
     def __init__(self, folder: str, mount_point: str = "/", mounts: Iterable[str] = (), read_only: bool = False):
         self._root = -1
+        if not hasattr(os, "O_NOFOLLOW"):
+            raise failure(errno.ENOSYS, "Sharing files with a sandbox needs a Unix system. On Windows, use WSL")
         self._root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         self._base = split(mount_point)
         self._mounts = [split(mount) for mount in mounts]
@@ -60,53 +68,24 @@ class Tree:
         if self._root >= 0:
             close(self._root)
 
-    @contextmanager
-    def locate(self, path: str, *, follow: bool = True, create: bool = False) -> Iterator[Place]:
-        """Yield the place of `path`, which need not exist. With `create`, missing parents are made."""
+    def locate(self, path: str, *, follow: bool = True, create: bool = False) -> _Located:
+        """Return the place of `path`, which need not exist, for a `with` block. `create` makes missing parents."""
         if "\0" in path:
             raise failure(errno.EINVAL, "A path cannot hold a NUL character")
-        base = self._base
-        here = list(base)
-        folders = [self._root]  # the root, then one for each name of `here` past `base`
-        ahead = split(path)[::-1]
-        name = "."
-        links = 0
+        folders = [self._root]
         try:
-            while ahead:
-                step = ahead.pop()
-                if step == "..":
-                    del here[-1:]
-                    if len(folders) > 1:
-                        os.close(folders.pop())
-                    continue
-                if len(here) < len(base):
-                    if step != base[len(here)]:
-                        raise Elsewhere
-                    here.append(step)
-                    continue
-                target = _link_target(folders[-1], step) if ahead or follow else None
-                if target is not None:
-                    links += 1
-                    if links > _MAX_LINKS:
-                        raise failure(errno.ELOOP)
-                    ahead += split(target)[::-1] + [".."] * (len(here) if target.startswith("/") else 0)
-                elif ahead:
-                    if len(folders) > MAX_DEPTH:
-                        raise failure(errno.ENAMETOOLONG, f"Folders are nested more than {MAX_DEPTH} deep")
-                    folders.append(self.place(folders[-1], step).enter(create=create))
-                    here.append(step)
-                else:
-                    name = step
-            if len(here) < len(base):
-                raise Elsewhere
-            full = here if name == "." else [*here, name]
-            place = self.place(folders[-1], name)
-            place.is_pinned = name == "." or any(mount[: len(full)] == full for mount in self._mounts)
-            place.is_mounted = any(full[: len(mount)] == mount for mount in self._mounts)
-            yield place
+            here, name = self._descend(folders, path, follow, create)
+            place = _Located(folders.pop(), name, self._read_only, self._covered)
+            place.tree = self
         finally:
             for fd in folders[1:]:
                 os.close(fd)
+        full = here if name == "." else [*here, name]
+        place.is_pinned = name == "."
+        for mount in self._mounts:
+            place.is_pinned |= mount[: len(full)] == full
+            place.is_mounted |= full[: len(mount)] == mount
+        return place
 
     def destination(self, path: str, file_name: str | None) -> str:
         """Where a copy goes: a file that is copied onto a folder lands inside it, as with `cp`."""
@@ -117,6 +96,44 @@ class Tree:
 
     def place(self, folder: int, name: str) -> Place:
         return Place(folder, name, self._read_only, self._covered)
+
+    def _descend(self, folders: list[int], path: str, follow: bool, create: bool) -> tuple[list[str], str]:
+        """Add each open folder on the way to `folders`. Return the path of the last one, and the name in it."""
+        base = self._base
+        here = list(base)
+        ahead = split(path)[::-1]
+        links = 0
+        while ahead:
+            step = ahead.pop()
+            if step == "..":
+                del here[-1:]
+                if len(folders) > 1:
+                    os.close(folders.pop())
+                continue
+            if len(here) < len(base):
+                if step != base[len(here)]:
+                    raise Elsewhere
+                here.append(step)
+                continue
+            if ahead:
+                try:
+                    if len(folders) > MAX_DEPTH:
+                        raise too_deep()
+                    folders.append(self.place(folders[-1], step).enter(create=create))
+                    here.append(step)
+                    continue
+                except OSError:
+                    if (target := _link_target(folders[-1], step)) is None:
+                        raise
+            elif not follow or (target := _link_target(folders[-1], step)) is None:
+                return here, step
+            links += 1
+            if links > MAX_LINKS:
+                raise failure(errno.ELOOP)
+            ahead += split(target)[::-1] + [".."] * (len(here) if target.startswith("/") else 0)
+        if len(here) < len(base):
+            raise Elsewhere
+        return here, "."
 
     def _find_covered(self) -> Iterator[Identity]:
         """A covered folder is known by its identity, since a link or a renamed parent gives it another path."""
@@ -130,9 +147,10 @@ class Tree:
 class Place:
     """A name in an open folder. Nothing here follows a link, or waits on a FIFO or a device."""
 
+    is_pinned = is_mounted = False
+
     def __init__(self, folder: int, name: str, read_only: bool = False, covered: Collection[Identity] = ()) -> None:
         self.folder, self.name = folder, name
-        self.is_pinned = self.is_mounted = False
         self._read_only, self._covered = read_only, covered
 
     def stat(self) -> os.stat_result:
@@ -155,43 +173,57 @@ class Place:
 
     def open(self) -> BinaryIO:
         """Open the regular file that is here, for reading."""
-        _require_regular(self.stat())
-        fd = os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=self.folder)
+        return open(self._open_regular(is_listed=False)[0], "rb", _BUFFER)
+
+    def read(self, max_size: int, *, is_listed: bool = False) -> bytes | None:
+        """Return all of the regular file that is here, or `None` if that is more than `max_size` bytes.
+
+        `is_listed` says that a listing has just shown it as a regular file, which saves a look before it is opened.
+        """
+        fd, size = self._open_regular(is_listed)
         try:
-            _require_regular(os.fstat(fd))
-        except OSError:
+            if size > max_size:
+                return None
+            content = os.read(fd, size + 1)
+            if len(content) != size:  # It is being written, or the kernel makes it up as it is read.
+                with open(fd, "rb", _BUFFER, closefd=False) as file:
+                    content += file.read(max_size + 1 - len(content))
+            return content if len(content) <= max_size else None
+        finally:
             os.close(fd)
-            raise
-        return open(fd, "rb")
 
     def write(self, content: Iterable[bytes], mode: int | None = None, modified: float | None = None) -> None:
         """Replace the file in one step, keeping its permissions and owner. After a failure the old content stands."""
         self._require_writable()
-        old = None
-        with suppress(FileNotFoundError):
-            old = self.stat()
-        if old and stat.S_ISLNK(old.st_mode):
-            old = None
-        if old:
-            _require_regular(old)
-            if mode is None and not os.access(self.name, os.W_OK, dir_fd=self.folder):
+        old = self._file_to_replace()
+        if old and mode is None:
+            if not os.access(self.name, os.W_OK, dir_fd=self.folder):
                 raise failure(errno.EROFS if os.statvfs(self.folder).f_flag & os.ST_RDONLY else errno.EACCES)
-            mode = old.st_mode if mode is None else mode
-        with self._draft() as draft:
-            meanwhile = 0o666 if mode is None else 0o600  # The content may be private.
+            mode = old.st_mode
+        owner = self._heir(old)
+        wanted = 0o666 if mode is None else mode & 0o777
+        # Until it has its owner and its group, the rights of a group would go to the wrong one.
+        meanwhile = wanted & 0o700 if owner and mode is not None else wanted
+        with _Draft(self) as draft:
             fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, meanwhile, dir_fd=self.folder)
-            with open(fd, "wb") as file:
-                file.writelines(content)
-                file.flush()
-                if mode is not None:
-                    os.fchmod(fd, mode & 0o777)
+            try:
+                has_its_mode = mode is None or stat.S_IMODE(os.fstat(fd).st_mode) == wanted
+                for chunk in content:
+                    while chunk:
+                        chunk = chunk[os.write(fd, chunk) :]
+                if not has_its_mode:
+                    os.fchmod(fd, wanted)
                 if modified is not None:
                     os.utime(fd, (modified, modified))
-                self._give_away(fd, old or os.fstat(self.folder))
+                if owner:
+                    with suppress(PermissionError):
+                        os.fchown(fd, *owner)
+            finally:
+                os.close(fd)
 
     def link(self, target: str) -> None:
         self._require_writable()
-        with self._draft() as draft:
+        with _Draft(self) as draft:
             os.symlink(target, draft, dir_fd=self.folder)
 
     def delete(self, check: Callable[[], None], depth: int = 0) -> None:
@@ -204,54 +236,109 @@ class Place:
             os.unlink(self.name, dir_fd=self.folder)
             return
         if depth > MAX_DEPTH:
-            raise failure(errno.ENAMETOOLONG, f"Folders are nested more than {MAX_DEPTH} deep")
+            raise too_deep()
         with self.listing() as (fd, entries):
             for entry in entries:
                 Place(fd, entry.name, covered=self._covered).delete(check, depth + 1)
         os.rmdir(self.name, dir_fd=self.folder)
 
-    @contextmanager
-    def listing(self) -> Iterator[tuple[int, list[os.DirEntry[str]]]]:
-        """Yield the open folder and its entries, by name."""
-        fd = self.enter(listable=True)
+    def listing(self) -> _Listing:
+        """Gives a `with` block the open folder and its entries, by name."""
+        return _Listing(self)
+
+    def _open_regular(self, is_listed: bool) -> tuple[int, int]:
+        """Return a descriptor and the file's size. Merely opening a device can act on it, hence the look before."""
+        if not is_listed:
+            _require_regular(self.stat())
+        fd = os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=self.folder)
         try:
-            with os.scandir(fd) as entries:
-                found = sorted(islice(entries, MAX_ENTRIES + 1), key=lambda entry: entry.name)
-            if len(found) > MAX_ENTRIES:
-                raise failure(errno.E2BIG, f"A folder has more than {MAX_ENTRIES} entries; use the shell on it")
-            yield fd, found
-        finally:
+            return fd, _require_regular(os.fstat(fd)).st_size
+        except OSError:
             os.close(fd)
+            raise
+
+    def _file_to_replace(self) -> os.stat_result | None:
+        try:
+            old = self.stat()
+        except FileNotFoundError:
+            return None
+        return None if stat.S_ISLNK(old.st_mode) else _require_regular(old)
 
     def _make_folder(self) -> None:
         self._require_writable()
         with suppress(FileExistsError):
             os.mkdir(self.name, 0o755, dir_fd=self.folder)
-            self._give_away(self.name, os.fstat(self.folder))
+            if owner := self._heir(None):
+                with suppress(PermissionError):
+                    os.chown(self.name, *owner, dir_fd=self.folder, follow_symlinks=False)
 
-    @contextmanager
-    def _draft(self) -> Iterator[str]:
-        draft = f".sandyard-{os.urandom(8).hex()}"
-        try:
-            yield draft
-            os.rename(draft, self.name, src_dir_fd=self.folder, dst_dir_fd=self.folder)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(draft, dir_fd=self.folder)
-            raise
-
-    def _give_away(self, new: int | str, like: os.stat_result) -> None:
+    def _heir(self, old: os.stat_result | None) -> tuple[int, int] | None:
         """What root makes in another user's folder is theirs, or their sandbox could not change it."""
-        if os.geteuid() == 0 and like.st_uid != 0:
-            with suppress(PermissionError):
-                if isinstance(new, int):
-                    os.fchown(new, like.st_uid, like.st_gid)
-                else:
-                    os.chown(new, like.st_uid, like.st_gid, dir_fd=self.folder, follow_symlinks=False)
+        if os.geteuid() != 0:
+            return None
+        like = old or os.fstat(self.folder)
+        return (like.st_uid, like.st_gid) if like.st_uid != 0 else None
 
     def _require_writable(self) -> None:
         if self._read_only:
             raise failure(errno.EROFS)
+
+
+class _Located(Place):
+    """Its folder stays open until the end of a `with` block."""
+
+    tree: Tree
+
+    def __enter__(self) -> Place:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self.folder != self.tree._root:
+            os.close(self.folder)
+
+
+class _Listing:
+    def __init__(self, place: Place) -> None:
+        self._place = place
+
+    def __enter__(self) -> tuple[int, list[os.DirEntry[str]]]:
+        self._fd = self._place.enter(listable=True)
+        try:
+            with os.scandir(self._fd) as entries:
+                found = sorted(islice(entries, MAX_ENTRIES + 1), key=lambda entry: entry.name)
+            if len(found) > MAX_ENTRIES:
+                raise failure(errno.E2BIG, f"A folder has more than {MAX_ENTRIES} entries; use the shell on it")
+        except BaseException:
+            os.close(self._fd)
+            raise
+        return self._fd, found
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self._fd)
+
+
+class _Draft:
+    """Gives a `with` block a name beside a place. What it makes there takes the place, or is removed if it fails."""
+
+    def __init__(self, place: Place) -> None:
+        self._folder, self._name, self._draft = place.folder, place.name, f".sandyard-{os.urandom(8).hex()}"
+
+    def __enter__(self) -> str:
+        return self._draft
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error:
+            self._discard()
+            return
+        try:
+            os.rename(self._draft, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        except BaseException:
+            self._discard()
+            raise
+
+    def _discard(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._draft, dir_fd=self._folder)
 
 
 def _identity(info: os.stat_result) -> Identity:
@@ -265,8 +352,9 @@ def _link_target(folder: int, name: str) -> str | None:
         return None
 
 
-def _require_regular(info: os.stat_result) -> None:
+def _require_regular(info: os.stat_result) -> os.stat_result:
+    if stat.S_ISREG(info.st_mode):
+        return info
     if stat.S_ISDIR(info.st_mode):
         raise failure(errno.EISDIR)
-    if not stat.S_ISREG(info.st_mode):
-        raise failure(errno.EINVAL, "Not a regular file, but a FIFO, a socket or a device")
+    raise failure(errno.EINVAL, "Not a regular file, but a FIFO, a socket or a device")

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import threading
-from queue import SimpleQueue
-
 from . import frames
+from .lean import SimpleQueue, start_new_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +22,7 @@ class Workers:
         self._loaded: tuple[Tree, Files] | None = None
         self._calls: SimpleQueue[tuple[Call, Tree, Files]] = SimpleQueue()
         for _ in range(frames.FILE_WORKERS):
-            threading.Thread(target=self._work, daemon=True).start()
+            start_new_thread(self._work, ())
 
     def take(self, call: Call) -> None:
         self._loaded = self._loaded or self._load()

@@ -153,7 +153,7 @@ async def _create(name: str, config: Config, snapshot: Snapshot | None, ended: R
         )
         try:
             await portal.in_thread(lambda: record.save(_path(name)))
-            await session.share_mounts()  # after the record, by which a sweep finds the ledger
+            await session.sync.share()  # after the record, by which a sweep finds the ledger
             # Until this call it ends with its owner, so no sandbox lives on without a record.
             await session.tell("stay")
             await session.instance.keep_until(record.expires)

@@ -72,15 +72,15 @@ async def run_python(session: Session, code: str, timeout: float | str | None = 
                 if error.errno != errno.EBUSY:
                     raise
             await asyncio.sleep(_RETRY_SECONDS)  # It is another process's turn, or a cancelled call is winding up.
-            await session.sync_in()
+            await session.sync.push()
         value, images = unpack(ending["answer"], max_value)
         return dataclasses.replace(transcript.result(ending), value=value, images=images, restarted=ending["restarted"])
 
     with session.working_on(None):
         async with _turns.setdefault(session, asyncio.Lock()):
-            await session.sync_in()
+            await session.sync.push()
             transcript = Transcript(limits.output)
-            async with session.then_sync_out():
+            async with session.sync.then_pull():
                 log = functools.partial(session.trail.record, "python", code=code)
                 return await logged(session, log, transcript, seconds, call())
 

@@ -1,0 +1,117 @@
+"""When a sandbox's mounts are synced: around each command and file call, and before it closes. `sync` knows how."""
+
+import asyncio
+import errno
+import os
+import warnings
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING
+
+from sandyard.sandboxes import portal
+from sandyard.sandboxes.audit import FILE_CHANGES
+from sandyard.sandboxes.config import Mount
+from sandyard.sandboxes.errors import SandyardError, SandyardWarning
+from sandyard.sandboxes.guest.nesting import innermost, is_within, normalise
+
+if TYPE_CHECKING:
+    from sandyard.sandboxes.session import Session
+
+_NOTHING_TO_DO = nullcontext()
+
+
+class MountSync:
+    """As it stands it does nothing, which is all that bound mounts need."""
+
+    async def fill(self) -> None:
+        """The first sync. Raises `ProviderError` unless every file arrives."""
+
+    async def share(self) -> None:
+        """Let other processes sync too. Until then, nothing is kept in the state folder."""
+
+    async def push(self) -> None:
+        """Bring in what the host has changed."""
+
+    def then_pull(self) -> AbstractAsyncContextManager[None]:
+        """Bring out what the sandbox has changed, after the block. If that fails or is cancelled, nobody waits."""
+        return _NOTHING_TO_DO
+
+    def around_file_call(self, operation: str, path: str | None) -> AbstractAsyncContextManager[None]:
+        """Push before the block, and pull after it if it may have changed a mount."""
+        return _NOTHING_TO_DO
+
+    def last_pull(self) -> asyncio.Task[None] | None:
+        """Start, once, what has to finish before the sandbox closes."""
+        return None
+
+    def take_notices(self) -> list[str]:
+        """What has been warned of since the last time: conflicts, and files that were left out."""
+        return []
+
+
+class CopyingSync(MountSync):
+    """For an instance that cannot bind its mounts."""
+
+    def __init__(self, session: "Session", prepared: Mapping[str, Mount] | None) -> None:
+        """Whoever starts a sandbox has `prepared` its mounts. Whoever attaches goes by the stored ledger."""
+        from sandyard.sandboxes.sync.ledger import Ledger
+        from sandyard.sandboxes.sync.mirror import Mirror
+
+        self._session, self._mounts = session, session.config.mounts
+        ledger = None if prepared else Ledger(session.id, session.expires or 0)
+        self._mirror = Mirror(session, prepared or self._mounts, ledger)
+        self._last_pull: asyncio.Task[None] | None = None
+
+    async def fill(self) -> None:
+        await self._mirror.fill()
+
+    async def share(self) -> None:
+        await self._mirror.share(self._session.id, self._session.expires or 0)
+
+    async def push(self) -> None:
+        with self._session.working_on(None):
+            await self._mirror.push()
+
+    @asynccontextmanager
+    async def then_pull(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException:
+            portal.in_background(self._salvage())
+            raise
+        with self._session.working_on(None):
+            await self._mirror.pull()
+
+    @asynccontextmanager
+    async def around_file_call(self, operation: str, path: str | None) -> AsyncIterator[None]:
+        changes_mount = False
+        if path is not None:  # The sync's own calls have none.
+            changes_mount = operation in FILE_CHANGES and self._may_change_mount(path)
+            await self.push()  # for any path, since a link may lead into a mount
+        async with self.then_pull() if changes_mount else _NOTHING_TO_DO:
+            yield
+
+    def last_pull(self) -> asyncio.Task[None]:
+        self._last_pull = self._last_pull or portal.in_background(self._pull_or_warn())
+        return self._last_pull
+
+    def take_notices(self) -> list[str]:
+        return self._mirror.take_notices()
+
+    async def _pull_or_warn(self) -> None:
+        try:
+            await self._mirror.pull()
+        except SandyardError as error:
+            warnings.warn(f"The last changes in its mounts may be lost. {error}", SandyardWarning, stacklevel=1)
+
+    async def _salvage(self) -> None:
+        with suppress(SandyardError):
+            await self._mirror.pull()
+
+    def _may_change_mount(self, path: str) -> bool:
+        """Raises `OSError` for a path in a read-only mount, where modes alone would let the owner do too much."""
+        normal = normalise(path)
+        around = innermost(self._mounts, normal)
+        if around and self._mounts[around].read_only:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
+        return bool(around) or any(is_within(point, normal) for point in self._mounts)
