@@ -1,0 +1,93 @@
+"""Runs each Python and shell block of the manual by itself, and compares the results with those that it shows."""
+
+import dataclasses
+import inspect
+import re
+import subprocess
+
+import manual
+import pytest
+
+pytestmark = [pytest.mark.local, pytest.mark.usefixtures("reader")]
+
+# Every other command is run. test_docs_references.py checks the targets, extras and files that these name.
+NOT_RUN = {
+    "make ": "it would install packages, and run these tests again",
+    "pip install ": "it would change the environment that the tests run in",
+    "kubectl apply ": "it needs a cluster; the tests on Kubernetes apply the same file",
+}
+# Ids and times, which differ from run to run, and the padding of their columns.
+VARYING = re.compile(r"\b[0-9a-f]{16}\b|(?<=AGE) +|\b(\d+[dhms])+\b *")
+# `sandyard ls` also finds the sandboxes of other tests, and has no name for them.
+STRANGERS = re.compile(r"(?m)^- +[0-9a-f]{16} .*\n")
+
+
+def run_python(block):
+    """Each `print` has a comment that shows what it prints."""
+    lines = enumerate(block.text.splitlines(), block.first_line)
+    shown = {number: line.partition("  # ")[2] for number, line in lines if line.lstrip().startswith("print(")}
+    assert shown, "A failed command raises nothing, so an example must print a result"
+    printed = {}
+
+    def record(*values):
+        printed[inspect.currentframe().f_back.f_lineno] = " ".join(map(str, values)).strip()
+
+    code = compile("\n" * (block.first_line - 1) + block.text, block.page, "exec")
+    exec(code, {"__name__": "__main__", "print": record})
+    assert printed == shown
+
+
+def run_shell(block):
+    for command, shown in manual.commands(block):
+        if command.startswith(tuple(NOT_RUN)):
+            continue
+        assert "--allow" not in command, "Only in this process do allowed hosts lead to a stand-in"
+        ran = subprocess.run(
+            ["bash", "-o", "pipefail", "-c", command],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert ran.returncode == 0, f"{command}\n{ran.stdout}{ran.stderr}"
+        if shown is not None:
+            assert VARYING.sub("_", STRANGERS.sub("", ran.stdout)) == VARYING.sub("_", shown), command
+
+
+def run(block):
+    (run_python if block.language == "python" else run_shell)(block)
+
+
+def has_something_to_run(block):
+    if block.language == "python":
+        return not block.file_name
+    return not all(command.startswith(tuple(NOT_RUN)) for command, _ in manual.commands(block))
+
+
+@pytest.mark.parametrize("block", list(filter(has_something_to_run, manual.blocks("python", "sh", "console"))), ids=str)
+def test_example_gives_what_it_shows(block):
+    run(block)
+
+
+def test_each_excuse_is_needed_and_each_saved_file_is_run():
+    commands = [command for block in manual.blocks("sh", "console") for command, _ in manual.commands(block)]
+    assert [start for start in NOT_RUN if not any(command.startswith(start) for command in commands)] == []
+    for block in manual.blocks("python"):
+        assert not block.file_name or any(block.file_name in command for command in commands)
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "error"),
+    [
+        ("python", "print(1 + 1)  # 3\n", AssertionError),
+        ("python", "print(1 + 1)\n", AssertionError),
+        ("python", "if False:\n    print(2)  # 2\n", AssertionError),
+        ("python", "import sandyard\n", AssertionError),
+        ("python", "import sandyard\nprint(sandyard.Sandbox.begin)  # x\n", AttributeError),
+        ("sh", "sandyard run --memry 1g -c true | cat\n", AssertionError),
+        ("console", "$ echo one\ntwo\n", AssertionError),
+    ],
+)
+def test_broken_example_fails(language, text, error):
+    with pytest.raises(error):
+        run(dataclasses.replace(manual.blocks()[0], language=language, text=text))
