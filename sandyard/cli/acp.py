@@ -7,7 +7,7 @@ import stat
 from sandyard import ConfigError
 from sandyard.cli import agent_options, options
 from sandyard.cli.messages import reporting_failures
-from sandyard.cli.streams import reserved_stdout
+from sandyard.cli.streams import require_unix, reserved_stdout
 from sandyard.sandboxes.errors import needing_extra
 
 
@@ -18,6 +18,7 @@ def acp(model: agent_options.ModelOption = None, *, flags: options.SandboxFlags)
     The editor starts this command, and speaks the Agent Client Protocol on its standard input and output.
     """
     with reporting_failures():
+        require_unix("acp")
         config = options.overlay_flag(flags.load_config(), "agent.model", model)
         if not all(stat.S_IFMT(os.fstat(stream).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK) for stream in (0, 1)):
             raise ConfigError("acp talks to an editor through pipes. Have the editor start it, or use `sandyard chat`.")

@@ -13,7 +13,7 @@ from sandyard.sandboxes.persistence.named import DEFAULT_TTL
 
 @options.spreading_flags
 def create(
-    name: options.NameArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A name that no other sandbox has.")],
     ttl: Annotated[
         str | None, typer.Option("--ttl", metavar="TIME", help="End it after this long: 30m, 8h. A day by default.")
     ] = None,

@@ -6,7 +6,7 @@ import sys
 from sandyard import ConfigError
 from sandyard.cli import options
 from sandyard.cli.messages import reporting_failures
-from sandyard.cli.streams import reserved_stdout
+from sandyard.cli.streams import require_unix, reserved_stdout
 from sandyard.sandboxes.errors import needing_extra
 
 
@@ -17,6 +17,7 @@ def mcp(flags: options.SandboxFlags) -> None:
     Its client starts this command, and speaks the Model Context Protocol on its standard input and output.
     """
     with reporting_failures():
+        require_unix("mcp")
         config = flags.load_config()
         with needing_extra("mcp", "mcp"):
             from sandyard.mcp_server.server import serve

@@ -1,7 +1,6 @@
 """`sandyard shell`: an interactive shell in a named sandbox."""
 
 import asyncio
-import sys
 
 import typer
 
@@ -9,6 +8,7 @@ from sandyard import ConfigError, Sandbox
 from sandyard.cli import options
 from sandyard.cli.foreground import ForegroundParser, reporting_own_failures
 from sandyard.cli.messages import say
+from sandyard.cli.streams import require_unix
 from sandyard.sandboxes.limits import explain_limit
 
 Parser = ForegroundParser
@@ -20,8 +20,7 @@ def shell(name: options.NameArgument) -> None:
     Exits with the shell's code, or 125 when Sandyard itself failed. The sandbox goes on running.
     """
     with reporting_own_failures():
-        if sys.platform == "win32":
-            raise ConfigError(f"A shell needs a Unix terminal. Use WSL, or: sandyard exec {name} -c COMMAND")
+        require_unix("shell")
     from sandyard.cli import terminal
 
     # A hang-up is no failure to report, and it can also cut short the report of one.

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+from sandyard import ConfigError
+
 _READ_SIZE = 256 * 1024
 
 
@@ -16,6 +18,12 @@ def fill_closed_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
+def require_unix(command: str) -> None:
+    """Refuse a command that talks over its standard streams and obeys signals, which Windows cannot wait for."""
+    if sys.platform == "win32":
+        raise ConfigError(f"{command} needs a Unix system. On Windows, use WSL")
 
 
 @contextmanager

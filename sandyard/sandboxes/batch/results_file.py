@@ -1,9 +1,9 @@
 """The file that a batch appends its results to, and resumes from."""
 
-import fcntl
 import json
 import os
 import stat
+import sys
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +14,7 @@ _LINE_START = f'{{"version": {FORMAT_VERSION}, "id": '.encode()
 
 
 class ResultsFile:
-    """Held by one batch at a time, and unchanged until `begin`. An appended line survives this process's death."""
+    """Unchanged until `begin`, and on Unix held by one batch at a time. An appended line survives this process."""
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -24,7 +24,9 @@ class ResultsFile:
         self._kept_bytes = 0
         self._lacks_newline = False
         try:
-            if self._is_regular:
+            if self._is_regular and sys.platform != "win32":
+                import fcntl
+
                 # On the file itself, so that it holds under any other name, and ends with the process.
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
