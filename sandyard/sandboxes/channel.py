@@ -67,10 +67,10 @@ class _Bell:
 class _Call:
     """What has arrived for one call, the credit of both sides, and how long the guest may still take."""
 
-    def __init__(self, number: int, patience: float, is_transfer: bool) -> None:
-        self.number = number
+    def __init__(self, number: int, patience: float, is_transfer: bool, window: int) -> None:
+        self.number, self.window = number, window
         self.inbox: deque[Arrival] = deque()
-        self.credit = self.guest_credit = frames.WINDOW
+        self.credit = self.guest_credit = window
         self.got_mail, self.got_credit = _Bell(), _Bell()
         self.patience = patience  # seconds that are left of waiting for the guest
         self.in_overtime = False
@@ -115,7 +115,7 @@ class Channel:
         self._stream, self._on_break = stream, on_break
         self._calls: dict[int, _Call] = {}
         self._last_number = 0
-        self._outbox: list[bytes] = []
+        self._outbox: list[bytes | memoryview] = []
         self._has_mail, self._mail_taken = _Bell(), asyncio.Event()
         self._ending: asyncio.Task[str] | None = None
         self._pid = os.getpid()
@@ -136,6 +136,7 @@ class Channel:
         send: AsyncIterator[bytes] | None = None,
         on_data: OnData | None = None,
         max_reply: int | None = None,
+        window: int = frames.WINDOW,
     ) -> T:
         """Make one request, and return its validated reply. Cancelling it stops the work in the guest.
 
@@ -145,7 +146,7 @@ class Channel:
             raise SandyardError("This sandbox belongs to the process that started it. Start another after a fork")
         if self._ending:
             await self._give_up()
-        call = self._open(operation, arguments, patience, is_transfer)
+        call = self._open(operation, arguments, patience, is_transfer, window)
         call.max_reply = max_reply or call.max_reply
         # The feeder runs before the writer, so input that is ready leaves in one piece with the request.
         feeder = asyncio.create_task(self._feed(call, send)) if send else None
@@ -191,8 +192,10 @@ class Channel:
     async def _give_up(self, reason: str | None = None) -> NoReturn:
         raise SandboxLostError(await asyncio.shield(self.end(reason))) from None
 
-    def _open(self, operation: str, arguments: Mapping[str, Any], patience: float, is_transfer: bool) -> _Call:
-        request = to_json({"op": operation, **arguments})
+    def _open(
+        self, operation: str, arguments: Mapping[str, Any], patience: float, is_transfer: bool, window: int
+    ) -> _Call:
+        request = to_json({"op": operation, "window": window, **arguments})
         if len(request) > frames.MAX_REQUEST:
             raise ConfigError(
                 f"The request is over the limit of {frames.MAX_REQUEST >> 20} MiB. Put the text in a file"
@@ -202,12 +205,12 @@ class Channel:
                 f"The sandbox has {MAX_CALLS} calls under way, which is the limit. Wait for some to end"
             )
         self._last_number = self._last_number % 0xFFFFFFFF + 1
-        call = self._calls[self._last_number] = _Call(self._last_number, patience, is_transfer)
+        call = self._calls[self._last_number] = _Call(self._last_number, patience, is_transfer, window)
         self._outbox.append(frames.encode(frames.REQUEST, call.number, request))
         return call
 
     async def _receive(self, call: _Call, on_data: OnData | None) -> tuple[int, bytes]:
-        receipts = frames.Receipts()
+        receipts = frames.Receipts(call.window)
         while True:
             kind, body = await self._next(call)
             if kind in (frames.REPLY, frames.ERROR):
@@ -237,7 +240,7 @@ class Channel:
         if call.number in self._calls:  # Otherwise its end is in its inbox already.
             if call.in_overtime:
                 await self._give_up("it stopped answering")
-            ping = self._open("ping", {}, PING_SECONDS, is_transfer=False)
+            ping = self._open("ping", {}, PING_SECONDS, is_transfer=False, window=frames.WINDOW)
             ping.in_overtime = True
             self._has_mail.ring()
             await self._receive(ping, None)
@@ -254,7 +257,7 @@ class Channel:
     async def _feed(self, call: _Call, source: AsyncIterator[bytes]) -> None:
         try:
             async for data in source:
-                for chunk in frames.chunks(data):
+                for chunk in frames.chunks(memoryview(data).cast("B"), call.window):
                     while call.credit < frames.cost(chunk):
                         await call.got_credit.wait()
                     call.credit -= frames.cost(chunk)
@@ -266,9 +269,9 @@ class Channel:
         except Exception as error:
             call.put(error)
 
-    def _post(self, kind: int, call: _Call, body: bytes = b"") -> None:
+    def _post(self, kind: int, call: _Call, body: bytes | memoryview = b"") -> None:
         if call.number in self._calls:
-            self._outbox.append(frames.encode(kind, call.number, body))
+            self._outbox += frames.prefix(kind, call.number, body), body
             self._has_mail.ring()
 
     async def _write(self) -> None:
@@ -299,7 +302,7 @@ class Channel:
             raise ProtocolError("a frame for a call that is not open")
         if kind == frames.CREDIT:
             credit = int.from_bytes(body, "big")
-            if not frames.WINDOW // 2 <= credit <= frames.WINDOW - call.credit:
+            if not call.window // 2 <= credit <= call.window - call.credit:
                 raise ProtocolError("credit that it does not owe")
             call.credit += credit
             call.got_credit.ring()

@@ -25,6 +25,7 @@ Undo = Callable[[T], Awaitable[object]] | None
 
 _CLEANUP_SECONDS = 30
 _SIGNAL_CHECK_SECONDS = 0.2
+_TURNS_WITHOUT_ASKING = 2
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
@@ -37,16 +38,26 @@ interruption: contextvars.ContextVar[threading.Event | None] = contextvars.Conte
 
 
 class _Selector(selectors.DefaultSelector):
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        """Tell blockbuster, which `langgraph dev` may load at any time, that this thread is not the server's.
+    _unasked = 0
 
-        It refuses file calls wherever a loop is running. Ours makes short ones, and they hold up no other loop.
-        Its switch is per thread, so the caller's own loop is still checked.
-        """
-        ready = super().select(timeout)
-        if skip := getattr(sys.modules.get("blockbuster.blockbuster"), "_skip", None):
-            skip.value = True
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        """A call takes several turns of the loop in a row, and asking the kernel at each is a tenth of its cost."""
+        if timeout == 0 and self._unasked < _TURNS_WITHOUT_ASKING:
+            ready, self._unasked = [], self._unasked + 1
+        else:
+            ready, self._unasked = super().select(timeout), 0
+        _exempt_from_blockbuster()
         return ready
+
+
+def _exempt_from_blockbuster() -> None:
+    """Tell blockbuster, which `langgraph dev` may load at any time, that this thread is not the server's.
+
+    It refuses file calls wherever a loop is running. Ours makes short ones, and they hold up no other loop.
+    Its switch is per thread, so the caller's own loop is still checked.
+    """
+    if skip := getattr(sys.modules.get("blockbuster.blockbuster"), "_skip", None):
+        skip.value = True
 
 
 class _Loop(asyncio.SelectorEventLoop):

@@ -15,7 +15,7 @@ from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.channel import NOTHING, Channel, OnData
 from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError
-from sandyard.sandboxes.guest.frames import FILE_WORKERS
+from sandyard.sandboxes.guest.frames import FILE_WORKERS, WIDE_WINDOW, WINDOW
 from sandyard.sandboxes.mount_sync import CopyingSync, MountSync
 from sandyard.sandboxes.providers.base import Enforcement, Instance
 
@@ -105,6 +105,7 @@ class Session:
                         is_transfer=True,
                         send=send,
                         on_data=on_data,
+                        window=WIDE_WINDOW if self.instance.is_near else WINDOW,
                     )
             self.trail.record_file_call(operation, path or "")
         return result

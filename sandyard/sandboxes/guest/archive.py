@@ -12,8 +12,8 @@ import stat
 import tarfile
 from contextlib import ExitStack, suppress
 
-from .frames import MAX_CHUNK
-from .tree import MAX_DEPTH, Place, failure, split
+from .frames import MAX_CHUNK, WIDE_CHUNK
+from .tree import MAX_DEPTH, Place, failure, split, too_deep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def in_chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 def _pack(place: Place, name: str, tally: Tally) -> Iterator[bytes]:
     if name.count("/") > MAX_DEPTH:
-        raise failure(errno.ENAMETOOLONG, f"Folders are nested more than {MAX_DEPTH} deep")
+        raise too_deep()
     info = place.stat()
     yield from _pack_member(place, name, info, tally)
     if stat.S_ISDIR(info.st_mode):
@@ -197,7 +197,7 @@ class Reader:
 
 def _exactly(size: int, read: Callable[[int], bytes], complaint: str) -> Iterator[bytes]:
     while size:
-        piece = read(min(size, MAX_CHUNK))
+        piece = read(min(size, WIDE_CHUNK))
         if not piece:
             raise failure(errno.EIO, complaint)
         size -= len(piece)

@@ -8,7 +8,7 @@ import os
 import time
 
 from . import text
-from .frames import MAX_CHUNK
+from .frames import MAX_CHUNK, WIDE_CHUNK
 from .lean import Lock, partial
 from .tree import failure
 
@@ -43,9 +43,10 @@ class Files:
 
     def get(self, stream: Stream, path: str, max_size: int) -> None:
         with self._tree.locate(path) as place, place.open() as file:
-            size = os.fstat(file.fileno()).st_size
-            for chunk in iter(partial(file.read, MAX_CHUNK), b""):
-                if max(size, file.tell()) > max_size:
+            size, sent = os.fstat(file.fileno()).st_size, 0
+            for chunk in iter(partial(file.read, min(max(size, MAX_CHUNK), WIDE_CHUNK)), b""):
+                sent += len(chunk)
+                if max(size, sent) > max_size:
                     raise failure(errno.EFBIG, f"The file is larger than the limit of {max_size} bytes")
                 stream.write(chunk)
 

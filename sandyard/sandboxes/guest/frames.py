@@ -11,14 +11,19 @@ import struct
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+    from typing import TypeVar
+
+    Bytes = bytes | memoryview
+    B = TypeVar("B", bytes, memoryview)
 
 REQUEST, REPLY, ERROR, DATA, STDERR, END, CREDIT, CANCEL = range(1, 9)
 
 MAX_REQUEST = 32 << 20
 MAX_REPLY = 4 << 20
 MAX_VALUES = 110_000  # in one reply
-MAX_CHUNK = 128 << 10
-WINDOW = 512 << 10
+WINDOW = 512 << 10  # the credit that each side of a call starts with, unless the request names another
+WIDE_WINDOW = 2 << 20
+MAX_CHUNK, WIDE_CHUNK = WINDOW // 4, WIDE_WINDOW // 4
 FILE_WORKERS = 4
 MAX_TUNNELS = 128  # connections to the proxy, and as many again to forwarded ports
 CONNECTED, HALF_CLOSED = b"+", b"."  # what a tunnel says about itself, in `STDERR` frames
@@ -31,8 +36,12 @@ class ProtocolError(Exception):
     """The other end sent something that the format does not allow."""
 
 
+def prefix(kind: int, call: int, body: Bytes) -> bytes:
+    return _PREFIX.pack(kind, call, len(body))
+
+
 def encode(kind: int, call: int, body: bytes = b"") -> bytes:
-    return _PREFIX.pack(kind, call, len(body)) + body
+    return prefix(kind, call, body) + body
 
 
 def require_few_values(body: bytes) -> None:
@@ -44,11 +53,12 @@ def require_few_values(body: bytes) -> None:
             raise ProtocolError(f"a reply of more than {MAX_VALUES} values")
 
 
-def chunks(data: bytes) -> Iterator[bytes]:
-    return (data[start : start + MAX_CHUNK] for start in range(0, len(data), MAX_CHUNK))
+def chunks(data: B, window: int = WINDOW) -> Iterator[B]:
+    size = window // 4
+    return (data[start : start + size] for start in range(0, len(data), size))
 
 
-def cost(chunk: bytes) -> int:
+def cost(chunk: Bytes) -> int:
     """The credit that a chunk uses. The fixed part keeps a flood of tiny chunks within the window too."""
     return len(chunk) + _CHUNK_OVERHEAD
 
@@ -56,13 +66,13 @@ def cost(chunk: bytes) -> int:
 class Receipts:
     """Counts consumed chunks, so that credit goes back in a few large frames."""
 
-    def __init__(self) -> None:
-        self._owed = 0
+    def __init__(self, window: int) -> None:
+        self._owed, self._enough = 0, window // 2
 
     def add(self, chunk: bytes) -> int:
         """Return the credit to send now, which is usually none."""
         self._owed += cost(chunk)
-        if self._owed < WINDOW // 2:
+        if self._owed < self._enough:
             return 0
         owed, self._owed = self._owed, 0
         return owed
@@ -73,7 +83,7 @@ class Decoder:
 
     def __init__(self, max_json: int) -> None:
         self._buffer = bytearray()
-        self._max_body = {DATA: MAX_CHUNK, STDERR: MAX_CHUNK, END: 0, CANCEL: 0, CREDIT: 4}
+        self._max_body = {DATA: WIDE_CHUNK, STDERR: MAX_CHUNK, END: 0, CANCEL: 0, CREDIT: 4}
         self._max_body.update(dict.fromkeys((REQUEST, REPLY, ERROR), max_json))
 
     def feed(self, data: bytes) -> list[tuple[int, int, bytes]]:

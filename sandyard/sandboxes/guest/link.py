@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from itertools import islice
 
 from . import frames
 from .lean import RLock, SimpleQueue, deque, from_json, to_json
@@ -13,9 +14,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from .frames import Bytes
     from .reactor import Callback, Reactor
 
 _SHORT = frames.MAX_CHUNK // 2
+_PIECES_AT_A_TIME = 64
 
 
 def _nothing() -> None:
@@ -34,27 +37,34 @@ class Link:
         self._incoming, self._outgoing = incoming, outgoing
         self._on_call, self._on_close = on_call, on_close
         self._decoder = frames.Decoder(frames.MAX_REQUEST)
-        self._outbox = bytearray()
+        self._outbox: deque[Bytes] = deque()
         self._open = True
         os.set_blocking(outgoing, False)
         reactor.on_readable(incoming, self._receive)
 
-    def send(self, data: bytes) -> None:
+    def send(self, *pieces: Bytes) -> None:
         with self.lock:
             was_idle = not self._outbox
-            self._outbox += data
+            self._outbox += pieces
             if was_idle and not self._flush():
                 self._reactor.soon(self._flush_when_writable)
 
     def _flush(self) -> bool:
         """Write what fits, and return whether that was everything."""
+        outbox = self._outbox
         try:
-            del self._outbox[: os.write(self._outgoing, self._outbox) if self._open else None]
+            if not self._open:
+                raise BrokenPipeError
+            written = os.writev(self._outgoing, list(islice(outbox, _PIECES_AT_A_TIME)))
+            while outbox and written >= len(outbox[0]):
+                written -= len(outbox.popleft())
+            if written:
+                outbox[0] = memoryview(outbox[0])[written:]
         except BlockingIOError:
             pass
         except OSError:
-            self._outbox.clear()  # The host is gone, which `_receive` is about to see.
-        return not self._outbox
+            outbox.clear()  # The host is gone, which `_receive` is about to see.
+        return not outbox
 
     def _flush_when_writable(self) -> None:
         with self.lock:
@@ -101,6 +111,7 @@ class Call:
 
     def __init__(self, link: Link, number: int, arguments: dict[str, Any]) -> None:
         self.operation: str = arguments.pop("op")
+        self.window: int = arguments.pop("window", frames.WINDOW)
         self.arguments = arguments
         self.cancelled = False
         self.on_change: Callback = _nothing
@@ -108,8 +119,8 @@ class Call:
         self._number = number
         self._inbox: deque[bytes] = deque()
         self._backlog: deque[tuple[int, bytes]] = deque()
-        self._credit = frames.WINDOW
-        self._receipts = frames.Receipts()
+        self._credit = self.window
+        self._receipts = frames.Receipts(self.window)
         self._news: SimpleQueue[None] = SimpleQueue()  # wakes the worker that waits for input or for credit
 
     @property
@@ -149,7 +160,7 @@ class Call:
 
     def push(self, kind: int, data: bytes) -> None:
         with self._link.lock:
-            self._backlog.extend((kind, chunk) for chunk in frames.chunks(data))
+            self._backlog.extend((kind, chunk) for chunk in frames.chunks(data, self.window))
             self._send_backlog()
 
     def read(self) -> bytes:
@@ -189,17 +200,17 @@ class Call:
             self._send_backlog()
 
     def _send_backlog(self) -> None:
-        ready = []
+        ready: list[bytes] = []
         while self._backlog:
             kind, body = self._backlog[0]
             if kind in (frames.REPLY, frames.ERROR):
                 del self._link.calls[self._number]
-                ready.append(frames.encode(kind, self._number, body))
+                ready += frames.prefix(kind, self._number, body), body
             elif not self.cancelled:
                 if frames.cost(body) > self._credit:
                     break
                 self._credit -= frames.cost(body)
-                ready.append(frames.encode(kind, self._number, body))
+                ready += frames.prefix(kind, self._number, body), body
             self._backlog.popleft()
         if ready:
-            self._link.send(b"".join(ready))
+            self._link.send(*ready)

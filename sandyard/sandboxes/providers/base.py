@@ -78,6 +78,9 @@ class Instance(ABC):
     binds_mounts: bool = True
     """Whether the mounts are the host's own folders. If not, they are kept in step by copying."""
 
+    is_near: bool = False
+    """Whether the stream stays on this machine. Transfers then keep more under way than a slow link could clear."""
+
     _stderr = b""
 
     @abstractmethod

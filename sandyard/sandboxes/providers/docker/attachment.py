@@ -9,13 +9,18 @@ from sandyard.sandboxes.sockets import SocketStream
 
 _HEADER = struct.Struct("!B3xI")  # stream, length
 _STDOUT = 1
+_SEND_BUFFER = 1 << 20
 
 
 class Attachment:
     def __init__(self, hijacked: Any, on_stderr: Callable[[bytes], None]) -> None:
         """`hijacked` is what the SDK's `attach_socket` returns: a TLS socket, or a file around a plain one."""
         self._hijacked = hijacked
-        self._stream = SocketStream(hijacked if isinstance(hijacked, socket.socket) else hijacked._sock)
+        connected = hijacked if isinstance(hijacked, socket.socket) else hijacked._sock
+        self.is_near = connected.family not in (socket.AF_INET, socket.AF_INET6)
+        if self.is_near:  # With the usual buffer, each chunk of an upload would take several turns to send.
+            connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+        self._stream = SocketStream(connected)
         self._on_stderr = on_stderr
         self._partial_header = b""
         self._kind = self._remaining = 0
@@ -25,7 +30,7 @@ class Attachment:
 
     async def receive(self) -> bytes:
         while data := await self._stream.receive():
-            if stdout := self._separate(self._partial_header + data):
+            if stdout := self._separate(memoryview(self._partial_header + data)):
                 return stdout
         return b""
 
@@ -33,7 +38,7 @@ class Attachment:
         self._stream.close()
         release(self._hijacked)
 
-    def _separate(self, data: bytes) -> bytes:
+    def _separate(self, data: memoryview) -> bytes:
         stdout = []
         position = 0
         while len(data) - position >= (1 if self._remaining else _HEADER.size):
@@ -46,8 +51,8 @@ class Attachment:
             if self._kind == _STDOUT:
                 stdout.append(piece)
             else:
-                self._on_stderr(piece)
-        self._partial_header = data[position:]
+                self._on_stderr(bytes(piece))
+        self._partial_header = bytes(data[position:])
         return b"".join(stdout)
 
 

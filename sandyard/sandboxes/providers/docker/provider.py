@@ -138,6 +138,7 @@ class _DockerInstance(Instance):
 
         await portal.in_thread(keep)
         self._attachment = Attachment(self._hijacked, self.note_stderr)
+        self.is_near = self._attachment.is_near
 
     async def send(self, data: bytes) -> None:
         assert self._attachment

@@ -112,6 +112,8 @@ class LocalProvider(Provider):
 
 
 class _Connection(Instance):
+    is_near = True
+
     def __init__(self, channel: socket.socket) -> None:
         self._stream = SocketStream(channel)
 
