@@ -69,7 +69,6 @@ def editing(scripted, tmp_path):
                 ours[1].close()
                 await serving
                 theirs[1].close()
-                await asyncio.to_thread(lambda: agent._parts.backend.sandbox_for(editor.session).destroy())
 
     return editing
 

@@ -6,20 +6,11 @@ from langgraph.types import Command
 from stand_ins.model import call, last_result
 
 from sandyard import ConfigError, Snapshot
-from sandyard.sandboxes import portal
 from sandyard.sandboxes.persistence import named
 
 pytestmark = pytest.mark.local
 
 ISOLATED = {"subagents": [subagent("tester", isolated=True)]}
-
-
-@pytest.fixture(autouse=True)
-def own_state(tmp_path, monkeypatch):
-    monkeypatch.setenv("SANDYARD_HOME", str(tmp_path / "state"))
-    yield
-    for record in list(named.records()):
-        portal.run(named.destroy(record.name))
 
 
 def forks():

@@ -14,17 +14,9 @@ from stand_ins.model import call
 from sandyard.agent import server
 from sandyard.agent.server import make_graph
 from sandyard.sandboxes import portal
-from sandyard.testing._owners import state_in
 
 # `langgraph dev` lets these through.
 TOLERATED = ("os.stat", "os.listdir", "os.remove", "os.path.", "io.Buffered", "io.TextIOWrapper", "threading.Lock")
-
-
-@pytest.fixture(autouse=True)
-def own_state(tmp_path_factory):
-    """A thread's sandbox outlives the server, and must not outlive the test."""
-    with state_in(tmp_path_factory.mktemp("state")):
-        yield
 
 
 @pytest.fixture
