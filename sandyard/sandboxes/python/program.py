@@ -12,10 +12,12 @@ import sys
 if __name__ == "__main__":  # A file in the working folder, such as token.py, must not stand in for these modules.
     _USER_PATH = sys.path[:]
     sys.path[:] = filter(None, sys.path)
+    # The host imports this file for its constants, and may be a system that lacks these two.
+    import fcntl
+    import termios
 
 import ast
 import builtins
-import fcntl
 import importlib.util
 import io
 import json
@@ -25,7 +27,6 @@ import signal
 import socket
 import stat
 import struct
-import termios
 import time
 import traceback
 import types
@@ -140,7 +141,7 @@ class _Session:
         self._loop: Any = None
         self._figures = _Figures()
         sys.meta_path.insert(0, self._figures)
-        # Pickle looks for the code's functions and classes in `__main__`.
+        # Pickle looks for the code's functions and classes in `__main__`. The module that it was must stay alive.
         self._ours, self._main = sys.modules["__main__"], types.ModuleType("__main__")
         vars(self._main)["__builtins__"] = builtins
         sys.modules["__main__"], sys.argv = self._main, [""]
