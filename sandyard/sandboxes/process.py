@@ -30,7 +30,8 @@ class Process:
     """
 
     def __init__(self, session: Session, arguments: dict[str, Any], keep_alive: object) -> None:
-        self._session, self._keep_alive = session, keep_alive
+        self._session = session
+        self._keep_alive = keep_alive  # its `Sandbox`, which closes once nothing refers to it
         self._handle = secrets.token_hex(8)
         self._transcript = Transcript(session.config.limits.output)
         self._unread: deque[Chunk] = deque()
@@ -131,7 +132,7 @@ class Process:
             self._ended.result()
 
     async def _run(self, arguments: dict[str, Any]) -> Result:
-        async with self._session.then_sync_out():
+        async with self._session.sync.then_pull():
             result = await execute(self._session, arguments, self._transcript, self._input(), self._on_data)
         self._unread.extend(self._transcript.last_chunks())
         return result
@@ -211,6 +212,7 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
 
 
 def checked_size(size: tuple[int, int]) -> tuple[int, int]:
-    if len(size) != 2 or not all(isinstance(count, int) and 0 < count < 1 << 16 for count in size):
-        raise ConfigError(f"A terminal has from 1 to 65,535 rows and columns, not {size}")
-    return size
+    match size:
+        case (int(rows), int(columns)) if 0 < rows < 1 << 16 and 0 < columns < 1 << 16:
+            return rows, columns
+    raise ConfigError(f"A terminal has from 1 to 65,535 rows and columns, given as a pair, not {size!r:.80}")

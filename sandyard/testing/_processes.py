@@ -6,6 +6,7 @@ import random
 import time
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import pytest
 
@@ -157,8 +158,10 @@ class ProcessCases(Cases):
     def test_process_that_cannot_start(self, box: Sandbox) -> None:
         with pytest.raises(FileNotFoundError, match="/no/such/folder"):
             box.spawn("true", cwd="/no/such/folder")
-        with pytest.raises(ConfigError, match="rows and columns"):
-            box.spawn("true", pty=(0, 80))
+        sizes: list[Any] = [(0, 80), (24, 80, 1), 1, "24"]
+        for size in sizes:
+            with pytest.raises(ConfigError, match="rows and columns"):
+                box.spawn("true", pty=size)
         for pty in (False, True):
             result = box.spawn(["no-such-program"], pty=pty).wait(PATIENCE)
             assert (result.exit_code, "no-such-program" in result.output) == (127, True)

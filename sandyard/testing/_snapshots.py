@@ -145,7 +145,7 @@ print(Sandbox.start(config, snapshot=Snapshot.list()[0]).read_text("note"))
         with pytest.raises(ProviderError, match=r"ends early\. Take a new snapshot"):
             start(snapshot=snapshot)
         snapshot.delete()
-        for missing in (snapshot, "../escape"):
+        for missing in (snapshot, "../escape", Path(snapshot.id)):
             with pytest.raises(ConfigError, match="there is no snapshot"):
                 start(snapshot=missing)
         assert sandboxes_of(provider, os.getpid()) == before

@@ -79,7 +79,7 @@ def find(id: str) -> Snapshot | None:
 
 def require(snapshot: Snapshot | str) -> Snapshot:
     id = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
-    if found := find(id):
+    if isinstance(id, str) and (found := find(id)):
         return found
     raise ConfigError(f"snapshot: there is no snapshot {id!r}. Snapshot.list() gives those that exist")
 
