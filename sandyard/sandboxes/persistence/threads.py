@@ -39,7 +39,7 @@ class _Whereabouts(state.Stored):
     expires: float
 
 
-class SavedFiles(BaseModel):
+class SavedFiles(BaseModel, defer_build=True):
     """A thread's sandbox at one moment."""
 
     snapshot: str | None  # None if it had no sandbox

@@ -17,7 +17,7 @@ from sandyard.sandboxes.guest.sync_entries import checksums, listings
 _FOLDER = "sync"
 
 
-class Baseline(BaseModel, frozen=True):
+class Baseline(BaseModel, frozen=True, defer_build=True):
     source: str
     """The real folder on the host, as it was checked at the start."""
     entries: dict[str, str] | None = None
