@@ -86,7 +86,7 @@ sandbox-test: bytecode $(ENGINES) ## Run the conformance suites on every provide
 	$(CONFORMANCE)
 	$(if $(filter-out local docker,$(PROVIDER)),,$(AS_PLAIN_USER))
 
-install-test: $(INSTALLED) engine-local ## Install a wheel, and from git, and run a job with each; CHECK=wheel picks one
+install-test: $(INSTALLED) engine-local ## Try the wheel, a git install and the extras; CHECK=wheel picks one
 	$(BIN)/python scripts/check_install.py $(CHECK)
 
 dist: $(INSTALLED) ## Build the wheel and the source archive in dist/

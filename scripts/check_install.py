@@ -5,10 +5,11 @@ Usage: check_install.py [wheel] [git] [extras]
 
   wheel    builds it, checks what it holds and that the sdist gives the same one, and installs the tested versions
   git      installs the last commit from git+file://, with the newest versions that its ranges admit
-  extras   resolves all extras together, with and without constraints.txt
+  extras   resolves all of them together, with and without constraints.txt, and tries each alone
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,17 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parent.parent
 CONSTRAINTS = ("--constraint", CHECKOUT / "constraints.txt")
 JOB = "import os, sys\nprint(os.getcwd(), os.path.exists(sys.argv[1]))\n"
+NEEDING_EXTRA = {
+    "acp": "sandyard.agent.acp",
+    "daytona": "sandyard.sandboxes.providers.daytona.account",
+    "e2b": "sandyard.sandboxes.providers.e2b.account",
+    "kubernetes": "sandyard.sandboxes.providers.kubernetes.cluster, sandyard.sandboxes.providers.kubernetes.stream",
+    "mcp": "sandyard.mcp_server.server, sandyard.agent.tools.mcp, sandyard.agent.tools.mcp_connection",
+    "modal": "sandyard.sandboxes.providers.modal.account",
+    "otel": "opentelemetry.trace",
+    "postgres": "sandyard.agent.storage.postgres",
+    "testing": "sandyard.testing",
+}
 
 
 def check_wheel(scratch: Path) -> None:
@@ -48,6 +60,13 @@ def check_extras(scratch: Path) -> None:
     python = new_environment(scratch)
     for constraints in (CONSTRAINTS, ()):
         pip(python, "install", "--dry-run", f"{CHECKOUT}[{','.join(extras)}]", *constraints)
+
+    # Where all are installed, one can lean on a package that only another brings.
+    pip(python, "install", "--no-compile", CHECKOUT)
+    for extra in sorted(extras.keys() - {"all", "dev"}):
+        copy = shutil.copytree(scratch / "venv", scratch / extra, symlinks=True, copy_function=os.link)
+        pip(copy / "bin/python", "install", "--no-compile", f"{CHECKOUT}[{extra}]")
+        output_of(copy / "bin/python", "-c", f"import {NEEDING_EXTRA[extra]}", cwd=scratch)
 
 
 def install_and_use(scratch: Path, *requirement: str | Path) -> None:
