@@ -1,17 +1,23 @@
-"""Measure Sandyard beside other ways to run a command, and exit 1 if it misses a target."""
+"""Measure Sandyard beside other ways to run a command, and exit 1 if it misses a target.
+
+A run with no arguments also draws docs/speed.svg.
+"""
 
 import argparse
 import os
 import platform
 import sys
 from dataclasses import replace
+from pathlib import Path
 
-from benchmarks import report
+from benchmarks import chart, peers, report
 from benchmarks.figures import Results
 from benchmarks.measure import measure
 from benchmarks.rows import ROWS
 from benchmarks.subjects import PEERS
 from benchmarks.targets import judge
+
+CHART = Path(__file__).parents[1] / "docs/speed.svg"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,6 +30,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no row is named {unknown[0]}. Choose from: {', '.join(ROWS)}")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    chosen = [ROWS[name] for name in arguments.rows or ROWS]
+    if not arguments.no_peers and not peers.PYTHON.exists() and any(set(PEERS) & set(row.subjects) for row in chosen):
+        parser.error("the peers are not installed. Use `make bench`, which installs them, or add --no-peers")
     return arguments
 
 
@@ -47,6 +56,9 @@ def main() -> int:
 
     verdicts = list(judge(results))
     print(f"\n{report.summary_table(results)}\n\n{report.verdict_table(verdicts)}")
+    if not (arguments.rows or arguments.rounds or arguments.no_peers):
+        CHART.write_text(chart.draw(results))
+        print(f"\nDrew {os.path.relpath(CHART)}.")
     return 1 if any(verdict.is_missed for verdict in verdicts) else 0
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.figures import Results, Samples
-from benchmarks.trials import Subject, Trial
+from benchmarks.trials import Readings, Sampler, Subject, Trial
 from benchmarks.worker import in_worker
 
 
@@ -33,12 +33,18 @@ def measure(row: Row) -> Results:
             subject.name: stack.enter_context(in_worker(row.trial, subject) if subject.python else row.trial(subject))
             for subject in row.subjects
         }
-        for sample in samplers.values():
-            for _ in range(row.warm_up):
-                list(sample())
+        for name, sample in samplers.items():
+            _take(name, sample, row.warm_up)
         for _ in range(row.rounds):
             for name in order.sample(list(samplers), len(samplers)):
-                for _ in range(row.burst):
-                    for figure, value in samplers[name]():
-                        results.setdefault(figure, {}).setdefault(name, Samples()).values.append(value)
+                for figure, value in _take(name, samplers[name], row.burst):
+                    results.setdefault(figure, {}).setdefault(name, Samples()).values.append(value)
     return {figure: {name: taken[name] for name in samplers if name in taken} for figure, taken in results.items()}
+
+
+def _take(name: str, sample: Sampler, count: int) -> Readings:
+    try:
+        return [reading for _ in range(count) for reading in sample()]
+    except Exception as error:
+        error.add_note(f"The subject was {name}.")
+        raise

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks.figures import MB, Figure, Results
-from benchmarks.subjects import BARE, DOCKER, DOCKER_CLI, LOCAL, PLAIN, SANDYARD
+from benchmarks.subjects import BARE, DOCKER, DOCKER_CLI, LOCAL, PLAIN, SANDYARD, SWE_REX
 from benchmarks.trials import Subject
 
 
@@ -21,6 +21,7 @@ class Target:
 
 TARGETS = [
     Target(Figure.EXECUTE, 2, of=BARE),
+    Target(Figure.EXECUTE, 1 / 3, of=SWE_REX),
     Target(Figure.READ, 1 / 100, of=PLAIN),
     Target(Figure.WRITE, 1 / 100, of=PLAIN),
     Target(Figure.EDIT, 1 / 100, of=PLAIN),

@@ -15,28 +15,33 @@ from benchmarks.trials import Readings, Sampler, Subject, Trial
 def in_worker(trial: Trial, subject: Subject) -> Iterator[Sampler]:
     """Like `trial(subject)`, in a fresh process of the subject's `python`."""
     command, root = [subject.python, "-m", __name__], Path(__file__).parents[1]
+    failure = RuntimeError(f"The worker for {subject.name} failed, and has said why above")
     with subprocess.Popen(command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
 
         def ask(request: bytes = b"\n") -> Readings:
             worker.stdin.write(request)
             worker.stdin.flush()
+            if not worker.stdout.peek():
+                raise failure
             return pickle.load(worker.stdout)
 
         ask(pickle.dumps((trial, subject)))
         yield ask
     if worker.returncode:
-        raise RuntimeError(f"The worker for {subject.name} failed, and has said why above")
+        raise failure
 
 
 def _serve() -> None:
     """Answer once when the trial is set up, and then with a sample for each line of input."""
-    with open(os.dup(1), "wb", buffering=0) as answers:
+    with open(os.dup(1), "wb") as answers:
         os.dup2(2, 1)  # What a subject prints must not be taken for an answer.
         trial, subject = pickle.load(sys.stdin.buffer)
         with trial(subject) as sample:
             pickle.dump([], answers)
+            answers.flush()
             for _ in sys.stdin.buffer:
                 pickle.dump(list(sample()), answers)
+                answers.flush()
 
 
 if __name__ == "__main__":

@@ -31,7 +31,9 @@ Trial = Callable[[Subject], AbstractContextManager[Sampler]]
 
 def check(is_right: bool, answer: object) -> None:
     if not is_right:
-        raise RuntimeError(f"A call gave the wrong answer: {answer!r:.1000}")
+        text = repr(answer)
+        shown = text if len(text) < 1000 else f"{text[:500]} ... {text[-500:]}"
+        raise RuntimeError(f"A call gave the wrong answer: {shown}")
 
 
 def timed(call: Callable[[], Any], is_right: Callable[[Any], bool] = lambda _: True) -> float:
