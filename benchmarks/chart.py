@@ -16,7 +16,7 @@ CAPTION = "Medians of one run on one machine. Shorter is better, and each panel 
 
 # Middle tones on no background, so that a light page and a dark one both show them.
 _INK, _OURS, _OTHERS = "#757d88", "#2f81f7", "#9aa1ab"
-_LINE, _LABEL, _LONGEST_BAR, _PANEL = 22, 124, 200, 400
+_LINE, _LABEL, _LONGEST_BAR, _PANEL = 22, 136, 200, 420
 
 
 def draw(results: Results) -> str:
