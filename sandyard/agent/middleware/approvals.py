@@ -45,7 +45,7 @@ class SameRules(Shaping):
 
     def _refusal(self, request: ToolCallRequest) -> str | None:
         replies = (message for message in reversed(request.state["messages"]) if isinstance(message, AIMessage))
-        then = next((reply.response_metadata.get(_GUARDED, {}) for reply in replies), {})
+        then: dict[str, str] = next((reply.response_metadata.get(_GUARDED, {}) for reply in replies), {})
         return None if all(self._guarded.get(name) in (how, "always") for name, how in then.items()) else _RULES_CHANGED
 
 
