@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandyard import Config, ConfigError, ProviderError, Sandbox, SandyardWarning
+from sandyard.sandboxes import bootstrap
 from sandyard.sandboxes.providers.docker import images
 from sandyard.sandboxes.providers.local import cgroups
 
@@ -86,6 +87,17 @@ def test_old_bubblewrap_has_its_disk_watched(fake_bwrap: FakeBwrap) -> None:
         assert box.run("head -c 40M /dev/zero > big").limit == "disk"
         assert box.run("rm big && head -c 1M /dev/zero > small").exit_code == 0
         assert "Operation not permitted" in box.run("unshare --user true").stderr
+
+
+def test_a_python_built_for_old_systems_runs_commands(monkeypatch: pytest.MonkeyPatch) -> None:
+    *flags, first_stage = bootstrap.PYTHON_ARGUMENTS
+    lacking = "import os; del os.memfd_create, os.posix_spawn\n"
+    monkeypatch.setattr(bootstrap, "PYTHON_ARGUMENTS", (*flags, lacking + first_stage))
+    with Sandbox.start(Config(provider="local")) as box:
+        process, session = box.run("echo $$; cut -d ' ' -f 6 /proc/self/stat; true").stdout.split()
+        assert process == session
+        assert box.run(f"# {'x' * 200_000}\necho long").stdout == "long\n"
+        assert box.python("6 * 7").value == "42"
 
 
 class TestWithoutCgroups:

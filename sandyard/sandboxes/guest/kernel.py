@@ -1,4 +1,4 @@
-"""The calls into Linux that `os` does not offer: privileges, the seccomp filter, and marks."""
+"""The calls into Linux that `os` does not offer: privileges, the seccomp filter, marks, and files in memory."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from .lean import suppress
 _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
 _SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_TSYNC = 1, 1
 _IPC_RMID = 0
+_MFD_CLOEXEC = 1
 _CAPABILITY_VERSION_3 = 0x20080522
 
-_libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None, use_errno=True)
 _machine = os.uname().machine
 _numbers = syscalls.numbers(_machine)
 _password = int.from_bytes(os.urandom(8), "little")
@@ -40,15 +41,15 @@ def give_up_privileges(uid: int, gid: int) -> None:
     if os.getuid() == 0:
         for capability in range(64):
             with suppress(OSError):  # past the last one that this kernel knows
-                _call(_libc.prctl, _PR_CAPBSET_DROP, capability, 0, 0, 0)
+                _call(libc.prctl, _PR_CAPBSET_DROP, capability, 0, 0, 0)
         os.setgroups([])
         os.setgid(gid)
         os.setuid(uid)
-    _call(_libc.syscall, _numbers["capset"], struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
-    _call(_libc.prctl, _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call(libc.syscall, _numbers["capset"], struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+    _call(libc.prctl, _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     # Commands run as the same user. This keeps them out of the guest's memory and descriptors.
-    _call(_libc.prctl, _PR_SET_DUMPABLE, 0, 0, 0, 0)
-    _call(_libc.prctl, _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _call(libc.prctl, _PR_SET_DUMPABLE, 0, 0, 0, 0)
+    _call(libc.prctl, _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def install_filter() -> None:
@@ -59,7 +60,8 @@ def install_filter() -> None:
     program = seccomp.build(_machine, range(min(threads), max(threads) + 1), _password, _MARK, spared)
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
-    _call(_libc.syscall, _numbers["seccomp"], _SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_TSYNC, header)
+    if thread := _call(libc.syscall, _numbers["seccomp"], _SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_TSYNC, header):
+        raise RuntimeError(f"Thread {thread} cannot be put under the seccomp filter")
 
 
 def next_mark() -> int:
@@ -70,7 +72,7 @@ def next_mark() -> int:
     """
     current = mark_of(0)
     mark = (current if current > 0 else 1 << 46) - 1
-    _call(_libc.syscall, _numbers["prlimit64"], 0, _MARK, struct.pack("QQ", mark, mark), 0, _password)
+    _call(libc.syscall, _numbers["prlimit64"], 0, _MARK, struct.pack("QQ", mark, mark), 0, _password)
     return mark
 
 
@@ -79,10 +81,17 @@ def mark_of(pid: int) -> int:
 
 
 def remove_shared_memory(segment: int) -> None:
-    _libc.shmctl(segment, _IPC_RMID, None)
+    libc.shmctl(segment, _IPC_RMID, None)
 
 
-def _call(function: ctypes._NamedFuncPointer, *arguments: int | bytes) -> None:
-    if function(*(ctypes.c_ulong(value) if isinstance(value, int) else value for value in arguments)) != 0:
+def file_in_memory() -> int:
+    """Return the descriptor of a file with no name. Python as conda builds it has no `os.memfd_create`."""
+    return _call(libc.memfd_create, b"sandyard", _MFD_CLOEXEC)
+
+
+def _call(function: ctypes._NamedFuncPointer, *arguments: int | bytes) -> int:
+    result: int = function(*(ctypes.c_ulong(value) if isinstance(value, int) else value for value in arguments))
+    if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+    return result

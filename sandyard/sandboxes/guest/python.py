@@ -9,7 +9,7 @@ import os
 import struct
 from contextlib import suppress
 
-from . import frames, processes
+from . import frames, kernel, processes
 from .commands import Command
 from .layout import which
 
@@ -85,7 +85,7 @@ class _Turn(Command):
         self._earlier: set[int] = set()
         self._steps = 0
         self._restarted = self._has_answered = False
-        self._file = open(os.memfd_create("python"), "w+b", buffering=0)  # noqa: SIM115
+        self._file = open(kernel.file_in_memory(), "w+b", buffering=0)  # noqa: SIM115
         self._file.write(request.encode())
 
     def _spawn(self, stdio: tuple[int, int, int]) -> int:

@@ -10,6 +10,7 @@ import ctypes
 import os
 import select
 import socket
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -40,9 +41,8 @@ def main(wire: Wire, lease: str, errand: str, *arguments: str) -> None:
 def _start(arguments: tuple[str, ...]) -> tuple[socket.socket, int]:
     ours, theirs = socket.socketpair()
     complaints, stderr = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
-    stdio = (theirs.fileno(), theirs.fileno(), stderr)
-    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
-    os.posix_spawn(sys.executable, [sys.executable, *arguments], os.environ, file_actions=actions, setsid=True)
+    stream = theirs.fileno()
+    subprocess.Popen([sys.executable, *arguments], stdin=stream, stdout=stream, stderr=stderr, start_new_session=True)
     theirs.close()
     os.close(stderr)
     return ours, complaints
