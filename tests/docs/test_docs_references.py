@@ -85,7 +85,8 @@ def test_every_command_and_flag_is_described_and_no_other():
 
 
 @each_page
-def test_make_takes_each_target_and_setting(page):
+def test_make_takes_each_target_and_setting(page, monkeypatch):
+    monkeypatch.delenv("MAKEFLAGS", raising=False)  # those of `make test`
     for arguments in {tuple(words) for words in calls_of("make", page)}:
         ran = subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, capture_output=True, text=True)
         assert ran.returncode == 0, ran.stderr
