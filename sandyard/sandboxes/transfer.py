@@ -62,7 +62,7 @@ async def upload(session: Session, local: Path, remote: str) -> None:
 
 
 async def download(session: Session, remote: str, local: Path, max_size: int) -> None:
-    from sandyard.sandboxes.guest import archive
+    from sandyard.sandboxes.guest import archive, tar
 
     tally = archive.Tally(max_size)
     tree, path = _on_host(session, local)
@@ -72,7 +72,7 @@ async def download(session: Session, remote: str, local: Path, max_size: int) ->
         if first is None:
             raise failure(errno.EIO, "The archive ends early")
         # The sandbox decides what is a folder. It must not get to spill one over "." when a file was expected.
-        merges = archive.starts_with_folder(first) and local.name not in ("", "..", "~")
+        merges = tar.starts_with_folder(first) and local.name not in ("", "..", "~")
         name = None if merges else posixpath.basename(posixpath.normpath(remote))
         with _naming(local), tree.locate(tree.destination(path, name), create=True) as place:
             archive.unpack(itertools.chain([first], chunks), place, tally, trusted=False)

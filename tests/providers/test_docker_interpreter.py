@@ -34,7 +34,7 @@ def imports_in(node: ast.AST) -> Iterator[str]:
 def test_every_module_that_the_guest_imports_is_packed() -> None:
     sources = Path(guest.__file__).parent.glob("*.py")
     imported = {name for source in sources for name in imports_in(ast.parse(source.read_bytes()))}
-    assert "tarfile" in imported
+    assert "binascii" in imported
     assert imported - {"sys"} - set(pack_python.MODULES) == set()
 
 

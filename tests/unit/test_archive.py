@@ -13,7 +13,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sandyard.sandboxes.guest import archive
+from sandyard.sandboxes.guest import archive, tar
 from sandyard.sandboxes.guest.tree import Tree
 
 END = bytes(1024)
@@ -121,9 +121,18 @@ def test_round_trip(tree, chunk_size):
 
 def test_stream_is_an_ordinary_tar(tmp_path):
     build(tmp_path / "source", {"n" * 200: (b"text", 0o644), "link": "n" * 200})
-    with tarfile.open(fileobj=io.BytesIO(pack(tmp_path / "source"))) as tar:
-        assert tar.extractfile("./" + "n" * 200).read() == b"text"
-        assert tar.getmember("./link").linkname == "n" * 200
+    with tarfile.open(fileobj=io.BytesIO(pack(tmp_path / "source"))) as theirs:
+        assert theirs.extractfile("./" + "n" * 200).read() == b"text"
+        assert theirs.getmember("./link").linkname == "n" * 200
+
+
+@given(NAMES, NAMES, st.integers(0, 1 << 60), st.integers(0, 0o7777), st.integers(-(1 << 60), 1 << 60), st.booleans())
+def test_headers_mean_the_same_to_tarfile(name, target, size, mode, modified, is_link):
+    fields = (name, LINK, 0, mode, modified, target) if is_link else (name, FILE, size, mode, modified, "")
+    with tarfile.open(fileobj=io.BytesIO(tar.Member(*fields).header()), mode="r|", encoding="utf-8") as theirs:
+        info = theirs.next()
+    assert (info.name, info.type, info.size, info.mode, info.mtime, info.linkname) == fields
+    assert tuple(vars(next(tar.Reader([info.tobuf(tarfile.GNU_FORMAT, "utf-8")]).members())).values()) == fields
 
 
 def test_absolute_names_are_refused_and_absolute_links_left_out(tmp_path):
@@ -143,8 +152,9 @@ def test_absolute_names_are_refused_and_absolute_links_left_out(tmp_path):
         (member("n/" * 300), "malformed"),
         (member("cut", size=900) + b"half", "ends early"),
         (b"", "ends early"),
+        (member("file").replace(b"file", b"fill"), "checksum"),
     ],
-    ids=["size", "name's size", "name", "depth", "cut in a file", "cut between members"],
+    ids=["size", "name's size", "name", "depth", "cut in a file", "cut between members", "damage"],
 )
 def test_refusal_leaves_no_file(tmp_path, stream, complaint):
     with pytest.raises(OSError, match=complaint):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import io
 import os
 import stat
 import time
@@ -99,10 +98,9 @@ class Search:
     def _grep(self, root: str, text: bytes, pattern: str | None) -> Iterator[Row]:
         for path, place in self._files(root, pattern, ignored=".git"):
             try:
-                content = place.read(_BLOCK, is_listed=True)
-                if content is not None and text not in content:
+                if place.lacks(text):
                     continue
-                file = place.open() if content is None else io.BytesIO(content)
+                file = place.open(is_listed=True)
             except OSError:
                 continue
             with file:

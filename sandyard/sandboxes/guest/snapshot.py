@@ -12,10 +12,9 @@ import errno
 import json
 import os
 import stat
-import tarfile
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from . import archive
+from . import tar
 from .changes import Widening, changed_files, chmod
 from .frames import MAX_CHUNK
 from .nesting import is_within
@@ -39,7 +38,7 @@ _GONE_OR_REPLACED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, err
 def save(stream: Stream, tree: Tree, layout: Layout) -> None:
     """Commands may run meanwhile: a file that vanishes is left out, and one that shrinks is filled up with NUL."""
     with closing(_Saving(stream, tree, layout).pieces()) as pieces:
-        for chunk in archive.in_chunks(pieces):
+        for chunk in tar.in_chunks(pieces):
             stream.write(chunk)
 
 
@@ -76,9 +75,9 @@ class _Saving:
             return b"", None, 0
         place = opened.enter_context(self._tree.locate(path, follow=False))
         if stat.S_ISDIR(info.st_mode):
-            return _head(path, info, tarfile.DIRTYPE) + (_names_in(path) if os.access(path, os.R_OK) else b""), None, 0
+            return _head(path, info, tar.FOLDER) + (_names_in(path) if os.access(path, os.R_OK) else b""), None, 0
         if stat.S_ISLNK(info.st_mode):
-            return _head(path, info, tarfile.SYMTYPE, os.readlink(path)), None, 0
+            return _head(path, info, tar.LINK, os.readlink(path)), None, 0
         if not stat.S_ISREG(info.st_mode):
             return b"", None, 0
         with Widening() as briefly:
@@ -87,8 +86,8 @@ class _Saving:
         if info.st_nlink > 1:
             first = self._first_names.setdefault((info.st_dev, info.st_ino, info.st_mtime_ns), path)
             if first != path:
-                return _head(path, info, tarfile.LNKTYPE, first), None, 0
-        return _head(path, info, tarfile.REGTYPE), file, info.st_size
+                return _head(path, info, tar.HARD_LINK, first), None, 0
+        return _head(path, info, tar.FILE), file, info.st_size
 
     def _is_the_engines(self, path: str, info: os.stat_result) -> bool:
         """Whether it came with the sandbox, since no command could have written it or moved it here."""
@@ -105,7 +104,7 @@ class _Restoring:
         self._old_home = layout.home
 
     def replay(self) -> None:
-        reader = archive.Reader(iter(self._stream.read, b""), hard_links=True)
+        reader = tar.Reader(iter(self._stream.read, b""), hard_links=True)
         folder = "/"
         for member in reader.members():
             content = reader.content(member.size)
@@ -131,24 +130,24 @@ class _Restoring:
         """Mounts decide who runs the commands, so a fork may have another home."""
         return self._layout.home + path[len(self._old_home) :] if is_within(path, self._old_home) else path
 
-    def _write(self, place: Place, path: str, member: tarfile.TarInfo, content: Iterator[bytes]) -> None:
-        self._room -= 0 if member.islnk() else max(member.size + -member.size % _BLOCK, _BLOCK)
+    def _write(self, place: Place, path: str, member: tar.Member, content: Iterator[bytes]) -> None:
+        self._room -= 0 if member.kind == tar.HARD_LINK else max(member.size + -member.size % _BLOCK, _BLOCK)
         if self._room < 0:
             raise failure(errno.ENOSPC)
         with suppress(FileNotFoundError):
             old = place.stat().st_mode
-            if not (stat.S_ISDIR(old) if member.isdir() else stat.S_ISREG(old) and member.isreg()):
+            if not (stat.S_ISDIR(old) if member.kind == tar.FOLDER else stat.S_ISREG(old) and member.kind == tar.FILE):
                 self._delete(place, path)
-        if member.isdir():
+        if member.kind == tar.FOLDER:
             os.close(place.enter(create=True))
             chmod(path, member.mode | 0o700)
             self._finish.callback(_set_attributes, path, member)  # Its own mode may not allow writing.
-        elif member.issym():
-            place.link(member.linkname)
-        elif member.islnk():
-            os.link(self._moved_home(member.linkname), path)
+        elif member.kind == tar.LINK:
+            place.link(member.target)
+        elif member.kind == tar.HARD_LINK:
+            os.link(self._moved_home(member.target), path)
         elif not os.path.exists(path) or _may_replace(path, place.stat()):
-            place.write(content, member.mode, member.mtime)
+            place.write(content, member.mode, member.modified)
         else:  # A file of the image may be writable where its folder is not.
             chmod(path, 0o600)
             with open(path, "wb") as file:
@@ -171,17 +170,15 @@ class _Restoring:
 
 
 def _head(path: str, info: os.stat_result, kind: bytes, target: str = "") -> bytes:
-    member = tarfile.TarInfo(path)
-    member.type, member.linkname, member.size = kind, target, info.st_size if kind == tarfile.REGTYPE else 0
-    member.mode, member.mtime = info.st_mode & 0o1777, int(info.st_mtime)
-    return member.tobuf(tarfile.GNU_FORMAT, "utf-8")
+    size = info.st_size if kind == tar.FILE else 0
+    return tar.Member(path, kind, size, info.st_mode & 0o1777, int(info.st_mtime), target).header()
 
 
 def _content(file: BinaryIO, size: int) -> Iterator[bytes]:
     for start in range(0, size, MAX_CHUNK):
         wanted = min(MAX_CHUNK, size - start)
         yield file.read(wanted).ljust(wanted, b"\0")
-    yield bytes(-size % tarfile.BLOCKSIZE)
+    yield tar.padding(size)
 
 
 def _names_in(folder: str) -> bytes:
@@ -189,9 +186,7 @@ def _names_in(folder: str) -> bytes:
 
 
 def _note(name: str, content: bytes) -> bytes:
-    member = tarfile.TarInfo(name)
-    member.size = len(content)
-    return member.tobuf(tarfile.GNU_FORMAT) + content + bytes(-len(content) % tarfile.BLOCKSIZE)
+    return tar.Member(name, size=len(content)).header() + content + tar.padding(len(content))
 
 
 def _may_replace(path: str, info: os.stat_result) -> bool:
@@ -211,9 +206,9 @@ def _open_up(folder: str) -> None:
                 _open_up(entry.path)
 
 
-def _set_attributes(path: str, member: tarfile.TarInfo) -> None:
+def _set_attributes(path: str, member: tar.Member) -> None:
     with suppress(OSError):  # Only its owner may.
-        os.utime(path, (member.mtime, member.mtime))
+        os.utime(path, (member.modified, member.modified))
     chmod(path, member.mode)
 
 

@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from itertools import chain
 
-from . import archive
+from . import tar
 from .sync_entries import EXCLUDED, Exclusions, checksums, listings
 from .sync_folder import Folder
 
@@ -59,7 +59,7 @@ class Sync:
     def pack(self, stream: Stream) -> None:
         """Send the `wanted` files of all mounts as one tar stream."""
         members = chain.from_iterable(folder.pack(mount["wanted"]) for mount, folder in self._mounts)
-        for chunk in archive.in_chunks(members):
+        for chunk in tar.in_chunks(members):
             stream.write(chunk)
 
     def apply(self, stream: Stream) -> list[str]:
@@ -73,7 +73,7 @@ class Sync:
         ]
         if missing:
             return missing
-        contents, outcomes = archive.Reader(iter(stream.read, b"")), bytearray()
+        contents, outcomes = tar.Reader(iter(stream.read, b"")), bytearray()
         for mount, folder in self._mounts:
             if mount["new"]:
                 folder.create(mount["read_only"])

@@ -5,11 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import stat
-import tarfile
 import time
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
-from . import archive
+from . import tar
 from .frames import MAX_CHUNK
 from .sync_entries import (
     EXCLUDED,
@@ -26,7 +25,7 @@ from .sync_entries import (
     new_digest,
     size_of,
 )
-from .tree import MAX_DEPTH, Place, failure, split
+from .tree import MAX_DEPTH, Cursor, Place, failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,7 +86,7 @@ class Folder:
             if room < 0:
                 entries[path] = TOO_LARGE
                 del files[path]
-        with closing(_Cursor(self._tree, self._top)) as cursor:
+        with Cursor(self._enter_top) as cursor:
             for path, info in files.items():
                 stamp = _stamp(info)
                 stamps.add(stamp)
@@ -104,25 +103,23 @@ class Folder:
 
     def pack(self, wanted: Iterable[Sequence[str]]) -> Iterator[bytes]:
         """Yield a tar member for each path and entry. A file that has changed since is cut or padded to fit."""
-        with closing(_Cursor(self._tree, self._top)) as cursor:
+        with Cursor(self._enter_top) as cursor:
             for path, entry in wanted:
-                member, left = tarfile.TarInfo("content"), size_of(entry)
-                member.size = left
+                left = size_of(entry)
+                member = tar.Member("content", size=left)
                 with ExitStack() as opened:
                     file = None
                     with suppress(OSError):
                         file = opened.enter_context(cursor.at(path).open())
-                        member.mtime = int(os.fstat(file.fileno()).st_mtime)
-                    yield member.tobuf(tarfile.GNU_FORMAT)
+                        member.modified = int(os.fstat(file.fileno()).st_mtime)
+                    yield member.header()
                     while left:
                         size = min(left, MAX_CHUNK)
                         yield (file.read(size) if file else b"").ljust(size, b"\0")
                         left -= size
-                yield bytes(-member.size % tarfile.BLOCKSIZE)
+                yield tar.padding(member.size)
 
-    def apply(
-        self, changes: Iterable[Sequence[str]], contents: archive.Reader, check: Callable[[], None]
-    ) -> Iterator[int]:
+    def apply(self, changes: Iterable[Sequence[str]], contents: tar.Reader, check: Callable[[], None]) -> Iterator[int]:
         """Make each change of a path from an old entry to a new one, and yield its outcome.
 
         `contents` holds what `pack` gave for those that need it. A path that is not as expected is left alone, and so
@@ -130,7 +127,7 @@ class Folder:
         """
         members = contents.members()
         undelivered = set()
-        with closing(_Cursor(self._tree, self._top)) as cursor:
+        with Cursor(self._enter_top) as cursor:
             for path, old, new in changes:
                 check()
                 content: Iterator[bytes] = iter(())
@@ -139,7 +136,7 @@ class Folder:
                     member = next(members, None)
                     if member is None or member.size != size_of(new):
                         raise failure(errno.EIO, "The archive does not hold the files that were announced")
-                    content, modified = contents.content(member.size), min(max(member.mtime, 0), 1 << 33)
+                    content, modified = contents.content(member.size), min(max(member.modified, 0), 1 << 33)
                 try:
                     if not new and content_of(old) in undelivered:
                         raise _Outdated
@@ -156,6 +153,10 @@ class Folder:
                 for _ in content:
                     pass
                 yield outcome
+
+    def _enter_top(self) -> int:
+        with self._tree.locate(self._top, follow=False) as top:
+            return top.enter()
 
     def _walk(
         self,
@@ -249,33 +250,6 @@ class Folder:
                 _set_mode(place, new)
             elif new:
                 place.link(new[4:])
-
-
-class _Cursor:
-    """Finds paths beneath `top` without following a link. The last folder stays open, for the next path in it."""
-
-    def __init__(self, tree: Tree, top: str) -> None:
-        self._tree, self._top = tree, top
-        self._parent: str | None = None
-        self._fd = -1
-
-    def at(self, path: str) -> Place:
-        """The place is good until the next call."""
-        parent, _, name = path.rpartition("/")
-        if parent != self._parent:
-            self.close()
-            with self._tree.locate(self._top, follow=False) as top:
-                self._fd = top.enter()
-            for step in split(parent):
-                outer, self._fd = self._fd, Place(self._fd, step).enter()
-                os.close(outer)
-            self._parent = parent
-        return Place(self._fd, name)
-
-    def close(self) -> None:
-        if self._fd >= 0:
-            os.close(self._fd)
-        self._parent, self._fd = None, -1
 
 
 def _stamp(info: os.stat_result) -> str:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MAX_DEPTH = 200
 MAX_ENTRIES = 200_000
 MAX_LINKS = 40
+_GLANCE = 64 << 10
 _BUFFER = 8192  # Given a size, `open` does not ask whether the file is a terminal, which is slow on FUSE.
 
 
@@ -171,16 +172,16 @@ class Place:
             raise Elsewhere
         return fd
 
-    def open(self) -> BinaryIO:
-        """Open the regular file that is here, for reading."""
-        return open(self._open_regular(is_listed=False)[0], "rb", _BUFFER)
-
-    def read(self, max_size: int, *, is_listed: bool = False) -> bytes | None:
-        """Return all of the regular file that is here, or `None` if that is more than `max_size` bytes.
+    def open(self, *, is_listed: bool = False) -> BinaryIO:
+        """Open the regular file that is here, for reading.
 
         `is_listed` says that a listing has just shown it as a regular file, which saves a look before it is opened.
         """
-        fd, size = self._open_regular(is_listed)
+        return open(self._open_regular(is_listed)[0], "rb", _BUFFER)
+
+    def read(self, max_size: int) -> bytes | None:
+        """Return all of the regular file that is here, or `None` if that is more than `max_size` bytes."""
+        fd, size = self._open_regular(is_listed=False)
         try:
             if size > max_size:
                 return None
@@ -189,6 +190,18 @@ class Place:
                 with open(fd, "rb", _BUFFER, closefd=False) as file:
                     content += file.read(max_size + 1 - len(content))
             return content if len(content) <= max_size else None
+        finally:
+            os.close(fd)
+
+    def lacks(self, text: bytes) -> bool:
+        """Whether a listed file is small and surely without `text`, found out with the fewest system calls.
+
+        Should a FIFO have taken its place, `pread` refuses that.
+        """
+        fd = self._open()
+        try:
+            start = os.pread(fd, _GLANCE, 0)
+            return text not in start and not os.pread(fd, 1, len(start))
         finally:
             os.close(fd)
 
@@ -246,11 +259,14 @@ class Place:
         """Gives a `with` block the open folder and its entries, by name."""
         return _Listing(self)
 
+    def _open(self) -> int:
+        return os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=self.folder)
+
     def _open_regular(self, is_listed: bool) -> tuple[int, int]:
         """Return a descriptor and the file's size. Merely opening a device can act on it, hence the look before."""
         if not is_listed:
             _require_regular(self.stat())
-        fd = os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=self.folder)
+        fd = self._open()
         try:
             return fd, _require_regular(os.fstat(fd)).st_size
         except OSError:
@@ -282,6 +298,38 @@ class Place:
     def _require_writable(self) -> None:
         if self._read_only:
             raise failure(errno.EROFS)
+
+
+class Cursor:
+    """Finds paths beneath a folder without following a link. The last folder stays open, for the next path in it."""
+
+    def __init__(self, enter_top: Callable[[], int]) -> None:
+        self._enter_top = enter_top
+        self._parent: str | None = None
+        self._fd = -1
+
+    def __enter__(self) -> Cursor:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._leave()
+
+    def at(self, path: str) -> Place:
+        """The place is good until the next call."""
+        parent, _, name = path.rpartition("/")
+        if parent != self._parent:
+            self._leave()
+            self._fd = self._enter_top()
+            for step in split(parent):
+                outer, self._fd = self._fd, Place(self._fd, step).enter()
+                os.close(outer)
+            self._parent = parent
+        return Place(self._fd, name)
+
+    def _leave(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._parent, self._fd = None, -1
 
 
 class _Located(Place):

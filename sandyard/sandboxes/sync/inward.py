@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import ConfigError
-from sandyard.sandboxes.guest import archive
+from sandyard.sandboxes.guest import tar
 from sandyard.sandboxes.guest.sync_entries import TOO_LARGE, UNREADABLE
 from sandyard.sandboxes.guest.sync_folder import DONE, NOT_EMPTY, OUTDATED
 from sandyard.sandboxes.guest.tree import failure
@@ -83,7 +83,7 @@ async def _send(parties: Parties, plans: Plans) -> tuple[list[str], bytes]:
             raise failure(errno.EINVAL, "The sandbox reported more changes than it was given")
 
     members = itertools.chain.from_iterable(side.folder.pack(wanted(changes)) for side, changes in plans.items())
-    reading = ReadAhead(archive.in_chunks(members))
+    reading = ReadAhead(tar.in_chunks(members))
     try:
         missing = await parties.remote.file_call(
             "sync_apply", {"mounts": mounts, "cache": parties.cache}, _MISSING, send=reading.chunks(), on_data=take

@@ -3,7 +3,6 @@
 import errno
 import io
 import os
-import tarfile
 import tempfile
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +10,7 @@ from typing import IO
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.channel import NOTHING
-from sandyard.sandboxes.guest import archive
+from sandyard.sandboxes.guest import tar
 from sandyard.sandboxes.guest.frames import MAX_CHUNK
 from sandyard.sandboxes.guest.sync_entries import MAX_PATHS, TOO_LARGE, UNREADABLE, is_folder, size_of
 from sandyard.sandboxes.guest.sync_folder import DONE, NOT_EMPTY, OUTDATED
@@ -144,7 +143,7 @@ async def _fetch(parties: Parties, plans: list[_Plan], spool: IO[bytes]) -> None
     sizes = [size_of(entry) for mount in mounts for _, entry in mount["wanted"]]
     if not sizes:
         return
-    expected = sum(tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE for size in sizes) + 2 * tarfile.BLOCKSIZE
+    expected = sum(tar.BLOCK + size + -size % tar.BLOCK for size in sizes) + 2 * tar.BLOCK
     arguments = {"mounts": mounts, "cache": None}
     await parties.remote.file_call("sync_pack", arguments, NOTHING, on_data=partial(_gather, spool, expected))
     if spool.tell() < expected:
@@ -153,7 +152,7 @@ async def _fetch(parties: Parties, plans: list[_Plan], spool: IO[bytes]) -> None
 
 
 def _apply(parties: Parties, plans: list[_Plan], spool: IO[bytes], check: Check) -> list[str]:
-    contents, restless = archive.Reader(iter(partial(spool.read, MAX_CHUNK), b"")), []
+    contents, restless = tar.Reader(iter(partial(spool.read, MAX_CHUNK), b"")), []
     for plan in plans:
         point, undone = plan.side.point, plan.left_out | {change.origin for change in plan.changes}
         try:

@@ -15,8 +15,8 @@ FOLDER = "/.sandyard"
 
 # All that the guest imports, at its start or later.
 MODULES = """__future__ _blake2 _collections _functools _json _queue _signal _socket _thread binascii collections
-contextlib ctypes encodings.ascii encodings.idna encodings.utf_8 encodings.utf_8_sig errno fcntl fnmatch functools
-itertools json marshal os posixpath queue re resource select signal socket stat struct tarfile termios threading
+contextlib ctypes encodings.ascii encodings.idna encodings.utf_8 encodings.utf_8_sig errno fcntl fnmatch functools io
+itertools json marshal os posixpath queue re resource select signal socket stat struct termios threading
 time""".split()  # noqa: SIM905
 
 
