@@ -5,10 +5,8 @@ import os
 import signal
 import threading
 import time
-import tracemalloc
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 import pytest
@@ -18,11 +16,13 @@ from sandyard.testing._agent import ScriptedModel
 from sandyard.testing._fixtures import Backend, Cases, Start
 from sandyard.testing._probes import (
     LINGER,
+    MIB,
     PATIENCE,
     REPORT_AND_LINGER,
     Listener,
     eventually,
     exists,
+    host_grows_by_under,
     host_input,
     in_background,
     is_running,
@@ -33,7 +33,6 @@ from sandyard.testing._probes import (
     start_daemon,
 )
 
-MIB = 1024**2
 CHILDREN = {
     "plain": f"sh -c '{REPORT_AND_LINGER}'",
     "ignores_sigterm": f"sh -c 'trap \"\" TERM INT HUP; {REPORT_AND_LINGER}'",
@@ -217,15 +216,3 @@ def _assert_never_writes(box: Sandbox, folder: str) -> None:
     # Time for a second run of the command, if there were one, to act.
     time.sleep(0.3)
     assert not exists(box, f"{folder}/late")
-
-
-@contextmanager
-def host_grows_by_under(size: int) -> Iterator[None]:
-    """Bound the peak of Python's allocations on all threads; the peak of resident memory cannot be reset."""
-    tracemalloc.start()
-    try:
-        yield
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < size

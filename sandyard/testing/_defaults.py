@@ -8,7 +8,7 @@ import pytest
 
 from sandyard import Sandbox, SandyardWarning
 from sandyard.testing._fixtures import Cases, Start
-from sandyard.testing._probes import exists, output_of, python
+from sandyard.testing._probes import exists, network_interfaces, output_of, process_status, python
 
 PROGRAMS = {
     "imports": "import getpass, multiprocessing, sqlite3, ssl; ssl.create_default_context(); print(getpass.getuser())",
@@ -28,16 +28,6 @@ print(everyone.wait(timeout=30))
 """,
     "pseudo_terminal": "import os; print(os.ttyname(os.openpty()[1]))",
 }
-
-
-def process_status(box: Sandbox) -> dict[str, str]:
-    """The fields of a command's `/proc/self/status`."""
-    lines = output_of(box, "cat /proc/self/status").splitlines()
-    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
-
-
-def network_interfaces(box: Sandbox) -> list[str]:
-    return [line.partition(":")[0].strip() for line in output_of(box, "cat /proc/net/dev").splitlines()[2:]]
 
 
 class DefaultCases(Cases):

@@ -1,5 +1,6 @@
 """The sandboxes and folders that the cases use, all made from the provider's `sandbox_config`."""
 
+import os
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,11 +15,13 @@ from sandyard.backends.composite import SandyardBackend as Backend
 from sandyard.sandboxes.providers import Provider
 from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.testing._differences import DeclaresDifferences
+from sandyard.testing._owners import sandboxes_of, state_in
 from sandyard.testing._probes import output_of
 
-__all__ = ["Backend", "Cases", "Start"]
+__all__ = ["Backend", "Cases", "NewSandboxes", "Start"]
 
 Start = Callable[..., Sandbox]
+NewSandboxes = Callable[[], set[str]]
 
 
 class Cases(DeclaresDifferences):
@@ -63,6 +66,18 @@ class Cases(DeclaresDifferences):
     def provider(self, box: Sandbox) -> Provider:
         """The provider itself, for a view from outside."""
         return load_provider(box.provider, box.config)
+
+    @pytest.fixture
+    def lasting(self, box: Sandbox, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Config]:
+        """Settings for named sandboxes, which end with the test, or soon after should the test run be killed."""
+        with state_in(tmp_path_factory.mktemp("state")):
+            yield box.config.merge(provider=box.provider, ttl="5m")
+
+    @pytest.fixture
+    def new_sandboxes(self, provider: Provider) -> NewSandboxes:
+        """Tell which of the sandboxes that this test started exist now."""
+        earlier = sandboxes_of(provider, os.getpid())
+        return lambda: sandboxes_of(provider, os.getpid()) - earlier
 
     @pytest.fixture
     def unique(self) -> str:

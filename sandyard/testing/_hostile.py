@@ -58,9 +58,8 @@ class HostileCases(Cases):
         box = require_isolation(start())
         for turn in range(10):
             box.run(upset, timeout=PATIENCE)
-            assert output_of(box, "echo ran >> /tmp/runs; touch here; cat /workspace/here; wc -l < /tmp/runs") == str(
-                turn + 1
-            )
+            runs = output_of(box, "echo ran >> /tmp/runs; touch here; cat /workspace/here; wc -l < /tmp/runs")
+            assert int(runs) == turn + 1
 
     @pytest.mark.parametrize(
         "damage",

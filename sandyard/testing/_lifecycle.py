@@ -3,7 +3,6 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -12,20 +11,12 @@ from sandyard import Config, ProviderError, Sandbox, SandboxLostError
 from sandyard.backends import create_backend
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.providers import Instance, Plan, Provider
-from sandyard.testing._fixtures import Cases, Start
-from sandyard.testing._owners import MOMENTS, kill, let_exit, owner_process, sandboxes_of
+from sandyard.testing._fixtures import Cases, NewSandboxes, Start
+from sandyard.testing._owners import MOMENTS, kill, let_exit, owner_process, remove_from_outside, sandboxes_of
 from sandyard.testing._probes import LINGER, PATIENCE, Listener, eventually, in_background, output_of, promptly
-
-NewSandboxes = Callable[[], set[str]]
 
 
 class LifecycleCases(Cases):
-    @pytest.fixture
-    def new_sandboxes(self, provider: Provider) -> NewSandboxes:
-        """Tell which of the sandboxes that this test started exist now."""
-        earlier = sandboxes_of(provider, os.getpid())
-        return lambda: sandboxes_of(provider, os.getpid()) - earlier
-
     @pytest.mark.parametrize("moment", MOMENTS)
     def test_s1_sandbox_ends_with_a_killed_owner(self, box: Sandbox, provider: Provider, moment: str) -> None:
         with owner_process(box.config.merge(provider=box.provider), MOMENTS[moment]) as owner:
@@ -147,12 +138,6 @@ class LifecycleCases(Cases):
             promptly(lambda: box.run("echo unheard", timeout=1))
         promptly(box.close)
         assert new_sandboxes() == set()
-
-
-def remove_from_outside(provider: Provider, box: Sandbox) -> None:
-    assert box.id in sandboxes_of(provider, os.getpid())
-    portal.run(provider.destroy(box.id))
-    eventually(lambda: box.id not in sandboxes_of(provider, os.getpid()))
 
 
 def _silence_on_demand(provider_class: type[Provider], monkeypatch: pytest.MonkeyPatch) -> threading.Event:

@@ -1,7 +1,6 @@
 """`SandboxManager`: its cap, its keys, its spares, and its end."""
 
 import asyncio
-import os
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -15,13 +14,11 @@ import pytest
 from sandyard import Config, ProviderError, SandboxLostError, SandboxManager, SandyardError
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.providers import Provider
-from sandyard.testing._fixtures import Cases
-from sandyard.testing._lifecycle import remove_from_outside
-from sandyard.testing._owners import owner_process, sandboxes_of, written_so_far
+from sandyard.testing._fixtures import Cases, NewSandboxes
+from sandyard.testing._owners import owner_process, remove_from_outside, sandboxes_of, written_so_far
 from sandyard.testing._probes import LINGER, PATIENCE, eventually, exists, in_background, output_of, promptly
 
 Manage = Callable[..., SandboxManager]
-Managed = Callable[[], set[str]]
 
 # Each prints a line in mid-command, and another when its `with` block has been left. The process lives on after that,
 # so a sandbox that is gone by then was ended by the manager.
@@ -54,13 +51,7 @@ except BaseException as error:
 
 class ManagerCases(Cases):
     @pytest.fixture
-    def managed(self, provider: Provider) -> Managed:
-        """Tell which of the sandboxes that this test started exist now."""
-        earlier = sandboxes_of(provider, os.getpid())
-        return lambda: sandboxes_of(provider, os.getpid()) - earlier
-
-    @pytest.fixture
-    def manage(self, sandbox_config: Config, managed: Managed) -> Iterator[Manage]:
+    def manage(self, sandbox_config: Config, new_sandboxes: NewSandboxes) -> Iterator[Manage]:
         """Make managers that last as long as this test, and that must leave nothing."""
         with ExitStack() as made:
 
@@ -68,15 +59,17 @@ class ManagerCases(Cases):
                 return made.enter_context(SandboxManager(sandbox_config, **arguments))
 
             yield manage
-        assert managed() == set()
+        assert new_sandboxes() == set()
 
-    def test_manager_keeps_to_its_cap_and_leases_only_fresh_sandboxes(self, manage: Manage, managed: Managed) -> None:
+    def test_manager_keeps_to_its_cap_and_leases_only_fresh_sandboxes(
+        self, manage: Manage, new_sandboxes: NewSandboxes
+    ) -> None:
         manager = manage(max_sandboxes=2, warm=1)
 
         def use(_: int) -> tuple[str, int]:
             with manager.lease(PATIENCE) as box:
                 output_of(box, "mkdir /workspace/used")
-                return box.id, len(managed())
+                return box.id, len(new_sandboxes())
 
         with ThreadPoolExecutor(4) as threads:
             ids, counts = zip(*threads.map(use, range(4)), strict=True)
@@ -100,44 +93,46 @@ class ManagerCases(Cases):
         assert served == [0, 1, 2]
 
     def test_manager_has_one_sandbox_for_a_key_until_it_is_released_or_lost(
-        self, manage: Manage, managed: Managed, provider: Provider
+        self, manage: Manage, new_sandboxes: NewSandboxes, provider: Provider
     ) -> None:
         manager = manage(max_sandboxes=2)
         with ThreadPoolExecutor(8) as threads:
             [first] = set(threads.map(manager.get, ["key"] * 8))
-        assert managed() == {first.id}
+        assert new_sandboxes() == {first.id}
         manager.release("key")
         manager.release("key")
-        assert managed() == set()
+        assert new_sandboxes() == set()
         second = manager.get("key")
         remove_from_outside(provider, second)
         third = manager.get("key")
-        assert (output_of(third, "echo new"), managed()) == ("new", {third.id})
+        assert (output_of(third, "echo new"), new_sandboxes()) == ("new", {third.id})
 
-    def test_manager_ends_an_idle_sandbox_but_never_a_busy_one(self, manage: Manage, managed: Managed) -> None:
+    def test_manager_ends_an_idle_sandbox_but_never_a_busy_one(
+        self, manage: Manage, new_sandboxes: NewSandboxes
+    ) -> None:
         manager = manage(idle_timeout=1)
         spawned = manager.get("spawned").spawn("cat")
         busy = manager.get("busy")
         command = in_background(lambda: busy.run(LINGER))
         idle = manager.get("idle")  # the last to be used, so the others are overdue once it has gone
-        assert len(managed()) == 3
-        eventually(lambda: idle.id not in managed())
+        assert len(new_sandboxes()) == 3
+        eventually(lambda: idle.id not in new_sandboxes())
         with pytest.raises(SandboxLostError, match="idle"):
             idle.run("true")
         assert not command.done()
         spawned.close_stdin()
         assert spawned.wait(PATIENCE).exit_code == 0
-        eventually(lambda: managed() == {busy.id})
+        eventually(lambda: new_sandboxes() == {busy.id})
 
     def test_manager_hands_out_a_spare_and_replaces_it_when_used_or_dead(
-        self, manage: Manage, managed: Managed, provider: Provider, tmp_path: Path
+        self, manage: Manage, new_sandboxes: NewSandboxes, provider: Provider, tmp_path: Path
     ) -> None:
         manager = manage(warm=1, setup=["echo >> /data/ready"], cache_setup=False, mounts={"/data": tmp_path})
 
         def spare(number: int) -> str:
             eventually(lambda: (tmp_path / "ready").exists() and len((tmp_path / "ready").read_text()) == number)
             time.sleep(0.2)  # for the end of the setup to reach the host
-            [id] = managed()
+            [id] = new_sandboxes()
             return id
 
         first = spare(1)
@@ -163,16 +158,18 @@ class ManagerCases(Cases):
         assert isinstance(command.exception(PATIENCE), SandboxLostError)
         assert (tmp_path / "log").read_text() == "setup\ncommand\n"
 
-    def test_manager_left_by_an_exception_ends_all_and_wakes_waiters(self, manage: Manage, managed: Managed) -> None:
+    def test_manager_left_by_an_exception_ends_all_and_wakes_waiters(
+        self, manage: Manage, new_sandboxes: NewSandboxes
+    ) -> None:
         manager = manage(max_sandboxes=1)
         box = manager.get("holder")
         waiters = [in_background(lambda: manager.get("waiter")) for _ in range(2)]
         with pytest.raises(TimeoutError):
             manager.get("later", timeout=0.1)
-        assert managed() == {box.id}
+        assert new_sandboxes() == {box.id}
         with pytest.raises(KeyError), manager:
             raise KeyError
-        assert managed() == set()
+        assert new_sandboxes() == set()
         assert [str(waiter.exception(PATIENCE)) for waiter in waiters] == ["The manager is closed"] * 2
         with pytest.raises(SandyardError, match="closed"):
             promptly(lambda: manager.get("holder"))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -95,15 +95,7 @@ sys.exit("admitted" if door.recv(1) else "refused")
 """
 
 
-class OwnState(Cases):
-    @pytest.fixture
-    def lasting(self, box: Sandbox, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Config]:
-        """Settings for named sandboxes, which end with the test, or soon after should the test run be killed."""
-        with state_in(tmp_path_factory.mktemp("state")):
-            yield box.config.merge(provider=box.provider, ttl="5m")
-
-
-class NamedCases(OwnState):
+class NamedCases(Cases):
     @pytest.mark.parametrize("end", [let_exit, kill])
     def test_named_sandbox_outlives_its_creator_and_sweeps(
         self, lasting: Config, provider: Provider, tmp_path: Path, end: Callable[[subprocess.Popen[str]], None]

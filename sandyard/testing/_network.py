@@ -11,9 +11,8 @@ import pytest
 
 from sandyard import Config, Sandbox
 from sandyard.sandboxes import audit
-from sandyard.testing._defaults import network_interfaces
 from sandyard.testing._fixtures import Cases
-from sandyard.testing._probes import output_of, python
+from sandyard.testing._probes import network_interfaces, output_of, python
 
 _PRELUDE = """
 import hashlib, http.client, os, urllib.parse, urllib.request

@@ -1,5 +1,6 @@
 """Who owns which sandbox, as the provider sees it, and owners in processes of their own that a test can kill."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -8,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from sandyard import Config
+from sandyard import Config, Sandbox
 from sandyard.sandboxes import portal, session
 from sandyard.sandboxes.persistence import named
 from sandyard.sandboxes.providers import Provider
-from sandyard.testing._probes import PATIENCE, promptly
+from sandyard.testing._probes import PATIENCE, eventually, promptly
 
 STALL_BEFORE_THE_GUEST = """
 provider = type(load_provider(config.provider, config))
@@ -48,6 +49,12 @@ sys.stdin.read()
 def sandboxes_of(provider: Provider, pid: int) -> set[str]:
     """The ids of the sandboxes that exist and that this process started."""
     return {listing.id for listing in portal.run(provider.list()) if listing.owner and listing.owner.pid == pid}
+
+
+def remove_from_outside(provider: Provider, box: Sandbox) -> None:
+    assert box.id in sandboxes_of(provider, os.getpid())
+    portal.run(provider.destroy(box.id))
+    eventually(lambda: box.id not in sandboxes_of(provider, os.getpid()))
 
 
 def written_so_far(file: Path) -> str:

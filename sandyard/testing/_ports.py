@@ -6,9 +6,8 @@ import socket
 import pytest
 
 from sandyard import Sandbox, SandboxLostError
-from sandyard.testing._commands import MIB
 from sandyard.testing._fixtures import Cases, Start
-from sandyard.testing._probes import PATIENCE, in_background, output_of, promptly
+from sandyard.testing._probes import MIB, PATIENCE, in_background, output_of, promptly
 
 # It says its port, echoes what each client sends, and adds a word once the client has finished.
 _ECHO = """

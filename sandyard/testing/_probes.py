@@ -1,6 +1,5 @@
 """Ways to observe a sandbox. Those that look inside need only a POSIX shell."""
 
-import asyncio
 import os
 import re
 import shlex
@@ -8,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -31,6 +31,7 @@ ROOT_OR_TMP = "$([ -w / ] || echo /tmp)"
 # Kubernetes makes such a folder empty for one pod, and removes it with the pod.
 _POD_SCRATCH_FOLDER = re.compile(r"/pods/[0-9a-f-]{36}/volumes/kubernetes\.io~empty-dir/[^/]+")
 
+MIB = 1024**2
 ODD_NAMES = ["two words", 'it\'s "quoted"', "line\nbreak", "数据.txt", "-rf", "$(id);`id`*", "back\\slash"]
 
 
@@ -96,6 +97,16 @@ def is_running(box: Sandbox, pid: int) -> bool:
     return output_of(box, f"if [ -d /proc/{pid} ]; then echo yes; fi") == "yes"
 
 
+def process_status(box: Sandbox) -> dict[str, str]:
+    """The fields of a command's `/proc/self/status`."""
+    lines = output_of(box, "cat /proc/self/status").splitlines()
+    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def network_interfaces(box: Sandbox) -> list[str]:
+    return [line.partition(":")[0].strip() for line in output_of(box, "cat /proc/net/dev").splitlines()[2:]]
+
+
 def start_daemon(box: Sandbox) -> int:
     """Leave a process running in the background, and return its id."""
     pid = reported_pid(output_of(box, f"{LINGER} & echo pid=$!"))
@@ -118,7 +129,7 @@ def exists(box: Sandbox, path: str | Path) -> bool:
 
 
 class Listener:
-    """An `on_output` callback that other threads and tasks can wait on."""
+    """An `on_output` callback that other threads can wait on."""
 
     def __init__(self) -> None:
         self.chunks: list[Chunk] = []
@@ -130,8 +141,17 @@ class Listener:
         eventually(lambda: any("\n" in chunk.text for chunk in self.chunks))
         return "".join(chunk.text for chunk in self.chunks).partition("\n")[0]
 
-    async def afirst_line(self) -> str:
-        return await asyncio.to_thread(self.first_line)
+
+@contextmanager
+def host_grows_by_under(size: int) -> Iterator[None]:
+    """Bound the peak of Python's allocations on all threads; the peak of resident memory cannot be reset."""
+    tracemalloc.start()
+    try:
+        yield
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < size
 
 
 @contextmanager

@@ -12,15 +12,16 @@ import pytest
 
 from sandyard import ConfigError, Process, Sandbox, SandboxLostError
 from sandyard.sandboxes.providers import Provider
-from sandyard.testing._commands import MIB, host_grows_by_under
 from sandyard.testing._fixtures import Cases, Start
-from sandyard.testing._lifecycle import remove_from_outside
+from sandyard.testing._owners import remove_from_outside
 from sandyard.testing._probes import (
     LINGER,
+    MIB,
     PATIENCE,
     REPORT_AND_LINGER,
     eventually,
     exists,
+    host_grows_by_under,
     in_background,
     is_running,
     output_of,

@@ -14,7 +14,7 @@ import pytest
 from sandyard import Config, Sandbox
 from sandyard.sandboxes import paths
 from sandyard.sandboxes.network.authority import Authority
-from sandyard.testing._named import OwnState
+from sandyard.testing._fixtures import Cases
 from sandyard.testing._owners import let_exit, owner_process
 from sandyard.testing._probes import output_of, python
 
@@ -90,7 +90,7 @@ def files_holding(text: str, folder: Path) -> list[Path]:
     return [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
-class SecretCases(OwnState):
+class SecretCases(Cases):
     @pytest.fixture
     def secret_value(self, monkeypatch: pytest.MonkeyPatch) -> str:
         monkeypatch.setenv(VARIABLE, value := uuid.uuid4().hex)

@@ -12,10 +12,18 @@ from sandyard import Config, ConfigError, ProviderError, Sandbox, SandboxLostErr
 from sandyard.sandboxes.persistence import setup
 from sandyard.sandboxes.providers import Provider
 from sandyard.sandboxes.pumps import WriteBehind
-from sandyard.testing._commands import MIB, host_grows_by_under
 from sandyard.testing._fixtures import Cases, Start
 from sandyard.testing._owners import owner_process, sandboxes_of
-from sandyard.testing._probes import LINGER, ODD_NAMES, PATIENCE, ROOT_OR_TMP, exists, output_of
+from sandyard.testing._probes import (
+    LINGER,
+    MIB,
+    ODD_NAMES,
+    PATIENCE,
+    ROOT_OR_TMP,
+    exists,
+    host_grows_by_under,
+    output_of,
+)
 
 Stored = Callable[[], list[Path]]
 

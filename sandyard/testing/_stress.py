@@ -7,21 +7,22 @@ import pytest
 from sandyard import Sandbox, SandboxLostError
 from sandyard.backends import SandboxBackend
 from sandyard.sandboxes.providers import Provider
-from sandyard.testing._commands import MIB, host_grows_by_under
-from sandyard.testing._defaults import network_interfaces, process_status
 from sandyard.testing._fixtures import Start
-from sandyard.testing._lifecycle import remove_from_outside
 from sandyard.testing._limits import HOLD_MEMORY, PROCESS_LOADS, StartLimited, StartsLimited, assert_explains
-from sandyard.testing._owners import MOMENTS, owner_process, sandboxes_of
+from sandyard.testing._owners import MOMENTS, owner_process, remove_from_outside, sandboxes_of
 from sandyard.testing._probes import (
     LINGER,
+    MIB,
     ODD_NAMES,
     PATIENCE,
     REPORT_AND_LINGER,
     assert_killed_or_refused,
     eventually,
+    host_grows_by_under,
     is_running,
+    network_interfaces,
     output_of,
+    process_status,
     promptly,
     python,
     reported_pid,

@@ -17,8 +17,7 @@ from sandyard.sandboxes import audit, portal, session
 from sandyard.sandboxes.persistence import named
 from sandyard.sandboxes.providers import Instance, Provider
 from sandyard.testing._agent import GO, ScriptedModel, ToolCall, checkpoints_in, converse, on_thread, shell
-from sandyard.testing._fixtures import Backend
-from sandyard.testing._named import OwnState
+from sandyard.testing._fixtures import Backend, Cases, NewSandboxes
 from sandyard.testing._owners import let_exit, next_line, owner_process, sandboxes_of, state_in, tell, written_so_far
 from sandyard.testing._probes import LINGER, PATIENCE, eventually, in_background, promptly
 
@@ -53,7 +52,7 @@ with create_backend(config, scope="thread") as backend:
 """
 
 
-class ThreadCases(OwnState):
+class ThreadCases(Cases):
     @pytest.fixture
     def open_backend(self, lasting: Config) -> Iterator[OpenBackend]:
         """Open backends with a sandbox for each thread, from config fields, for as long as this test lasts."""
@@ -171,18 +170,18 @@ class ThreadCases(OwnState):
 
     @pytest.mark.parametrize("moment", ["start", "command"])
     def test_s5_closing_the_backend_under_a_call_leaves_no_connection(
-        self, open_backend: OpenBackend, provider: Provider, tmp_path: Path, moment: str
+        self, open_backend: OpenBackend, new_sandboxes: NewSandboxes, tmp_path: Path, moment: str
     ) -> None:
-        stall, earlier = f"echo > /data/begun; {LINGER}", sandboxes_of(provider, os.getpid())
+        stall = f"echo > /data/begun; {LINGER}"
         backend = open_backend(mounts={"/data": tmp_path}, setup=[stall] if moment == "start" else [])
         running = in_background(lambda: converse(backend, "ann", shell(stall), shell("touch /data/late")))
         eventually(lambda: written_so_far(tmp_path / "begun"))
-        [id] = sandboxes_of(provider, os.getpid()) - earlier
+        [id] = new_sandboxes()
         assert _connections_to(id) == 1
         promptly(backend.close)
         assert ["is closed" in result for result in running.result(PATIENCE)] == [True, True]
         assert _connections_to(id) == 0
-        assert sandboxes_of(provider, os.getpid()) - earlier == (set() if moment == "start" else {id})
+        assert new_sandboxes() == (set() if moment == "start" else {id})
         assert os.listdir(tmp_path) == ["begun"]
 
     @pytest.mark.parametrize("fate", ["kept"])

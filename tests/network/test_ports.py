@@ -9,9 +9,8 @@ from websockets.sync.client import connect as connect_websocket
 
 from sandyard import ConfigError, Sandbox
 from sandyard.sandboxes.guest.frames import MAX_TUNNELS
-from sandyard.testing._commands import MIB, host_grows_by_under
 from sandyard.testing._ports import connect, echo_server, exchange, is_echoed
-from sandyard.testing._probes import PATIENCE, eventually, output_of, promptly
+from sandyard.testing._probes import MIB, PATIENCE, eventually, host_grows_by_under, output_of, promptly
 
 pytestmark = pytest.mark.local
 
