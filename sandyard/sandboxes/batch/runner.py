@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 from sandyard.sandboxes.batch.execution import Executor
 from sandyard.sandboxes.batch.results import Outcome
@@ -39,7 +40,8 @@ async def run_tasks(
         while running or awaited or has_more:
             if has_more and not taking and max(len(running), len(awaited)) < jobs:
                 taking = asyncio.create_task(take())
-            await asyncio.wait([*running, *awaited, *filter(None, [taking])], return_when="FIRST_COMPLETED")
+            pending: list[asyncio.Future[Any]] = [*running, *awaited, *filter(None, [taking])]
+            await asyncio.wait(pending, return_when="FIRST_COMPLETED")
             if taking and taking.done():
                 if not (failure := taking.exception()) and (task := taking.result()):
                     begin(task)
