@@ -15,8 +15,9 @@ from sandyard.sandboxes import portal
 from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.guest.files import Files
 from sandyard.sandboxes.guest.nesting import innermost, is_within
+from sandyard.sandboxes.guest.place import Elsewhere, failure
 from sandyard.sandboxes.guest.text import MAX_PAGE
-from sandyard.sandboxes.guest.tree import Elsewhere, Tree, failure
+from sandyard.sandboxes.guest.tree import Tree
 from sandyard.sandboxes.limits import explain_full_disk
 from sandyard.sandboxes.session import Session, once
 from sandyard.sandboxes.sync.remote import Remote

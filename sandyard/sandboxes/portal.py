@@ -9,13 +9,12 @@ import contextvars
 import functools
 import os
 import queue
-import selectors
-import socket
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+
+from sandyard.sandboxes.event_loop import EventLoop
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -25,7 +24,6 @@ Undo = Callable[[T], Awaitable[object]] | None
 
 _CLEANUP_SECONDS = 30
 _SIGNAL_CHECK_SECONDS = 0.2
-_TURNS_WITHOUT_ASKING = 2
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
@@ -35,38 +33,6 @@ _caller: contextvars.ContextVar["_Caller"] = contextvars.ContextVar("caller")
 
 # Signals reach only the main thread. Setting this event interrupts the blocking calls of threads that work for it.
 interruption: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("interruption", default=None)
-
-
-class _Selector(selectors.DefaultSelector):
-    _unasked = 0
-
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        """A call takes several turns of the loop in a row, and asking the kernel at each is a tenth of its cost."""
-        if timeout == 0 and self._unasked < _TURNS_WITHOUT_ASKING:
-            ready, self._unasked = [], self._unasked + 1
-        else:
-            ready, self._unasked = super().select(timeout), 0
-        _exempt_from_blockbuster()
-        return ready
-
-
-def _exempt_from_blockbuster() -> None:
-    """Tell blockbuster, which `langgraph dev` may load at any time, that this thread is not the server's.
-
-    It refuses file calls wherever a loop is running. Ours makes short ones, and they hold up no other loop.
-    Its switch is per thread, so the caller's own loop is still checked.
-    """
-    if skip := getattr(sys.modules.get("blockbuster.blockbuster"), "_skip", None):
-        skip.value = True
-
-
-class _Loop(asyncio.SelectorEventLoop):
-    async def getaddrinfo(self, host: Any, port: Any, **options: Any) -> Any:
-        """Python's thread pools have stopped by the time that its exit closes the last sandboxes."""
-        try:
-            return await super().getaddrinfo(host, port, **options)
-        except RuntimeError:
-            return socket.getaddrinfo(host, port, **options)
 
 
 def loop() -> asyncio.AbstractEventLoop:
@@ -255,7 +221,7 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     global _loop, _loop_thread
     with _lock:
         if _loop is None:
-            new = _Loop(_Selector())
+            new = EventLoop()
             thread = threading.Thread(target=new.run_forever, name="sandyard", daemon=True)
             thread.start()
             _loop_thread, _loop = thread.ident, new

@@ -16,7 +16,8 @@ from pydantic import Field, TypeAdapter
 
 from sandyard.sandboxes.channel import NOTHING, ON_FIRST_USE
 from sandyard.sandboxes.errors import SandyardWarning
-from sandyard.sandboxes.guest.tree import MAX_LINKS, Tree, failure
+from sandyard.sandboxes.guest.place import failure
+from sandyard.sandboxes.guest.tree import MAX_LINKS, Tree
 from sandyard.sandboxes.pumps import ReadAhead, WriteBehind
 from sandyard.sandboxes.session import Session
 

@@ -8,7 +8,7 @@ import stat
 
 from . import tar
 from .lean import suppress
-from .tree import MAX_DEPTH, Cursor, Place, failure, split, too_deep
+from .place import MAX_DEPTH, Cursor, Place, failure, split, too_deep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,16 +10,17 @@ import time
 from . import text
 from .frames import MAX_CHUNK, WIDE_CHUNK
 from .lean import Lock, partial
-from .tree import failure
+from .place import failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any, BinaryIO, Protocol
 
+    from .place import Place
     from .search import Search
     from .sync import Sync
-    from .tree import Place, Tree
+    from .tree import Tree
 
     class Stream(Protocol):
         """The bytes that go with an operation. Each method raises once the caller has given up."""

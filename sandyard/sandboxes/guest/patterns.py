@@ -8,7 +8,7 @@ from __future__ import annotations
 import errno
 import re
 
-from .tree import failure, split
+from .place import failure, split
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import stat
 import time
 
 from .lean import suppress, to_json
-from .tree import MAX_DEPTH, Elsewhere, failure, split, too_deep
+from .place import MAX_DEPTH, Elsewhere, failure, split, too_deep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
     from .patterns import Pattern
-    from .tree import Place, Tree
+    from .place import Place
+    from .tree import Tree
 
     Row = list[Any]
 

@@ -18,7 +18,7 @@ from . import tar
 from .changes import Widening, changed_files, chmod
 from .frames import MAX_CHUNK
 from .nesting import is_within
-from .tree import failure
+from .place import failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
     from .files import Stream
     from .layout import Layout
-    from .tree import Place, Tree
+    from .place import Place
+    from .tree import Tree
 
 VERSION = 1
 _HEADER, _NAMES = "header", "names"  # No file has these names, since every path starts with a slash.

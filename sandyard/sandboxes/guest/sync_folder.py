@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from . import tar
 from .frames import MAX_CHUNK
+from .place import MAX_DEPTH, Cursor, Place, failure
 from .sync_entries import (
     EXCLUDED,
     MAX_PATHS,
@@ -25,7 +26,6 @@ from .sync_entries import (
     new_digest,
     size_of,
 )
-from .tree import MAX_DEPTH, Cursor, Place, failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import errno
 import struct
 
 from .frames import MAX_CHUNK, WIDE_CHUNK
-from .tree import failure
+from .place import failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 
-from .tree import failure
+from .place import failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from pydantic import TypeAdapter
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.guest import tar
+from sandyard.sandboxes.guest.place import failure
 from sandyard.sandboxes.guest.sync_entries import TOO_LARGE, UNREADABLE
 from sandyard.sandboxes.guest.sync_folder import DONE, NOT_EMPTY, OUTDATED
-from sandyard.sandboxes.guest.tree import failure
 from sandyard.sandboxes.pumps import ReadAhead
 from sandyard.sandboxes.sync.ledger import Baseline
 from sandyard.sandboxes.sync.merge import Change, differences, in_order

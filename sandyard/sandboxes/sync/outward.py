@@ -12,9 +12,9 @@ from sandyard.sandboxes import portal
 from sandyard.sandboxes.channel import NOTHING
 from sandyard.sandboxes.guest import tar
 from sandyard.sandboxes.guest.frames import MAX_CHUNK
+from sandyard.sandboxes.guest.place import failure
 from sandyard.sandboxes.guest.sync_entries import MAX_PATHS, TOO_LARGE, UNREADABLE, is_folder, size_of
 from sandyard.sandboxes.guest.sync_folder import DONE, NOT_EMPTY, OUTDATED
-from sandyard.sandboxes.guest.tree import failure
 from sandyard.sandboxes.sync.ledger import Baseline
 from sandyard.sandboxes.sync.merge import Change, Entries, Merge, differences, lineage
 from sandyard.sandboxes.sync.reports import MAX_LISTING, REPORTS, Report, read_entries

@@ -9,6 +9,7 @@ from typing import IO, Annotated
 from pydantic import Field, TypeAdapter
 from typing_extensions import TypedDict
 
+from sandyard.sandboxes.guest.place import MAX_DEPTH, failure
 from sandyard.sandboxes.guest.sync_entries import (
     GROUPS,
     MAX_PATHS,
@@ -18,7 +19,6 @@ from sandyard.sandboxes.guest.sync_entries import (
     is_folder,
     is_opaque,
 )
-from sandyard.sandboxes.guest.tree import MAX_DEPTH, failure
 from sandyard.sandboxes.sync.merge import Entries, lineage
 
 MAX_LISTING = 32 << 20  # bytes, for one mount

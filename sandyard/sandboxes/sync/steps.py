@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from sandyard.sandboxes import portal
+from sandyard.sandboxes.guest.place import failure
 from sandyard.sandboxes.guest.sync_entries import needs_content
-from sandyard.sandboxes.guest.tree import failure
 from sandyard.sandboxes.sync.ledger import Ledger
 from sandyard.sandboxes.sync.merge import Change, Entries
 from sandyard.sandboxes.sync.notices import Notices
