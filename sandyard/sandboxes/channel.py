@@ -1,5 +1,8 @@
 """The host's end of the channel: many calls over one stream, to a guest that is not trusted.
 
+`Channel.call` puts a request in the outbox, which `_write` sends; `_feed` adds the call's input. `_read` hands each of
+the guest's frames to its `_Call`, which checks it and wakes `_receive`, until the reply ends the call.
+
 A guest that breaks the format, sends past its credit or stops answering loses its sandbox. Until then it can make the
 host hold at most one window and one reply for each call.
 """
@@ -30,6 +33,7 @@ MAX_CALLS = 1024
 PING_SECONDS = 6.0  # how long a guest that is overdue gets to show that it is alive
 OVERTIME_SECONDS = 60.0  # and how much longer it gets if it does
 _CANCEL_WAIT_SECONDS = 0.5
+_ENDINGS = (frames.REPLY, frames.ERROR)
 _SLOWEST_TRANSFER = 16 << 10  # bytes in a second
 _SMALLEST_PROGRESS = 1 << 10  # A smaller chunk costs a transfer time, where a larger one earns it.
 _MOST_LATE_OUTPUT = 8 << 20  # more than the pipes and buffers of a command that was stopped can hold
@@ -67,11 +71,12 @@ class _Bell:
 class _Call:
     """What has arrived for one call, the credit of both sides, and how long the guest may still take."""
 
-    def __init__(self, number: int, patience: float, is_transfer: bool, window: int) -> None:
-        self.number, self.window = number, window
+    number: int  # given when it is opened
+
+    def __init__(self, patience: float, is_transfer: bool = False, window: int = frames.WINDOW) -> None:
         self.inbox: deque[Arrival] = deque()
-        self.credit = self.guest_credit = window
-        self.got_mail, self.got_credit = _Bell(), _Bell()
+        self.window = self.credit = self.guest_credit = window
+        self.got_credit, self._got_mail = _Bell(), _Bell()
         self.patience = patience  # seconds that are left of waiting for the guest
         self.in_overtime = False
         self.max_reply = frames.MAX_REPLY if is_transfer else frames.MAX_CHUNK
@@ -79,16 +84,33 @@ class _Call:
         self._deadline = time.monotonic() + patience + OVERTIME_SECONDS
         self._late_output = 0
 
+    def accept(self, kind: int, body: bytes) -> None:
+        """Take a frame from the guest. Raises `ProtocolError` for one that it had no right to send."""
+        if kind == frames.CREDIT:
+            credit = int.from_bytes(body, "big")
+            if not self.window // 2 <= credit <= self.window - self.credit:
+                raise ProtocolError("credit that it does not owe")
+            self.credit += credit
+            self.got_credit.ring()
+            return
+        if kind in (frames.DATA, frames.STDERR):
+            self._count_output(body)
+        elif kind not in _ENDINGS:
+            raise ProtocolError("a frame that only the host may send")
+        elif len(body) > self.max_reply:
+            raise ProtocolError(f"a reply of {len(body)} bytes, over the limit of {self.max_reply}")
+        self.put((kind, body))
+
     def put(self, arrival: Arrival) -> None:
         self.inbox.append(arrival)
-        self.got_mail.ring()
+        self._got_mail.ring()
 
     async def wait(self) -> None:
         """Return when something has arrived or the patience has run out."""
         started = time.monotonic()
-        alarm = portal.loop().call_later(self.patience, self.got_mail.ring)
+        alarm = portal.loop().call_later(self.patience, self._got_mail.ring)
         try:
-            await self.got_mail.wait()
+            await self._got_mail.wait()
         finally:
             alarm.cancel()
             self.patience -= time.monotonic() - started
@@ -99,9 +121,15 @@ class _Call:
             earned = (size - _SMALLEST_PROGRESS) / _SLOWEST_TRANSFER
             self.patience = min(self.patience + earned, max(self.patience, self._most_patience))
 
-    def note_output(self, size: int) -> None:
-        """A guest that sends faster than the caller takes is never waited for, so patience alone would not end it."""
+    def _count_output(self, chunk: bytes) -> None:
+        size = len(chunk)
+        if not 0 < size <= self.window // frames.CHUNKS_IN_WINDOW:
+            raise ProtocolError(f"a chunk of {size} bytes, over the limit" if size else "an empty chunk")
+        self.guest_credit -= frames.cost(chunk)
+        if self.guest_credit < 0:
+            raise ProtocolError("more data than it has credit for")
         self.note_progress(size)
+        # A guest that sends faster than the caller takes is never waited for, so patience alone would not end it.
         if not self._is_transfer and time.monotonic() > self._deadline:
             self._late_output += size
             if self._late_output > _MOST_LATE_OUTPUT:
@@ -146,8 +174,9 @@ class Channel:
             raise SandyardError("This sandbox belongs to the process that started it. Start another after a fork")
         if self._ending:
             await self._give_up()
-        call = self._open(operation, arguments, patience, is_transfer, window)
+        call = _Call(patience, is_transfer, window)
         call.max_reply = max_reply or call.max_reply
+        self._open(call, operation, arguments)
         # The feeder runs before the writer, so input that is ready leaves in one piece with the request.
         feeder = asyncio.create_task(self._feed(call, send)) if send else None
         self._has_mail.ring()
@@ -192,10 +221,9 @@ class Channel:
     async def _give_up(self, reason: str | None = None) -> NoReturn:
         raise SandboxLostError(await asyncio.shield(self.end(reason))) from None
 
-    def _open(
-        self, operation: str, arguments: Mapping[str, Any], patience: float, is_transfer: bool, window: int
-    ) -> _Call:
-        request = to_json({"op": operation, "window": window, **arguments})
+    def _open(self, call: _Call, operation: str, arguments: Mapping[str, Any]) -> None:
+        """Put the request in the outbox. The writer has yet to be woken."""
+        request = to_json({"op": operation, "window": call.window, **arguments})
         if len(request) > frames.MAX_REQUEST:
             raise ConfigError(
                 f"The request is over the limit of {frames.MAX_REQUEST >> 20} MiB. Put the text in a file"
@@ -204,16 +232,15 @@ class Channel:
             raise SandyardError(
                 f"The sandbox has {MAX_CALLS} calls under way, which is the limit. Wait for some to end"
             )
-        self._last_number = self._last_number % 0xFFFFFFFF + 1
-        call = self._calls[self._last_number] = _Call(self._last_number, patience, is_transfer, window)
+        call.number = self._last_number = self._last_number % 0xFFFFFFFF + 1
+        self._calls[call.number] = call
         self._outbox.append(frames.encode(frames.REQUEST, call.number, request))
-        return call
 
     async def _receive(self, call: _Call, on_data: OnData | None) -> tuple[int, bytes]:
         receipts = frames.Receipts(call.window)
         while True:
             kind, body = await self._next(call)
-            if kind in (frames.REPLY, frames.ERROR):
+            if kind in _ENDINGS:
                 return kind, body
             if not on_data:
                 await self._give_up("its guest sent data that was not asked for")
@@ -240,8 +267,9 @@ class Channel:
         if call.number in self._calls:  # Otherwise its end is in its inbox already.
             if call.in_overtime:
                 await self._give_up("it stopped answering")
-            ping = self._open("ping", {}, PING_SECONDS, is_transfer=False, window=frames.WINDOW)
+            ping = _Call(PING_SECONDS)
             ping.in_overtime = True
+            self._open(ping, "ping", {})
             self._has_mail.ring()
             await self._receive(ping, None)
         call.in_overtime, call.patience = True, OVERTIME_SECONDS
@@ -257,7 +285,8 @@ class Channel:
     async def _feed(self, call: _Call, source: AsyncIterator[bytes]) -> None:
         try:
             async for data in source:
-                for chunk in frames.chunks(memoryview(data).cast("B"), call.window):
+                frozen = data if isinstance(data, bytes) else bytes(memoryview(data))  # Its owner may reuse a buffer.
+                for chunk in frames.chunks(memoryview(frozen), call.window):
                     while call.credit < frames.cost(chunk):
                         await call.got_credit.wait()
                     call.credit -= frames.cost(chunk)
@@ -300,24 +329,6 @@ class Channel:
         call = self._calls.get(number)
         if call is None:
             raise ProtocolError("a frame for a call that is not open")
-        if kind == frames.CREDIT:
-            credit = int.from_bytes(body, "big")
-            if not call.window // 2 <= credit <= call.window - call.credit:
-                raise ProtocolError("credit that it does not owe")
-            call.credit += credit
-            call.got_credit.ring()
-            return
-        if kind in (frames.DATA, frames.STDERR):
-            call.guest_credit -= frames.cost(body)
-            if call.guest_credit < 0:
-                raise ProtocolError("more data than it has credit for")
-            if not body:
-                raise ProtocolError("an empty chunk")
-            call.note_output(len(body))
-        elif kind in (frames.REPLY, frames.ERROR):
-            if len(body) > call.max_reply:
-                raise ProtocolError(f"a reply of {len(body)} bytes, over the limit of {call.max_reply}")
+        call.accept(kind, body)
+        if kind in _ENDINGS:
             del self._calls[number]
-        else:
-            raise ProtocolError("a frame that only the host may send")
-        call.put((kind, body))

@@ -2,6 +2,9 @@
 
 That gives both faces one implementation, lets any thread or loop use any sandbox, and gives child processes a parent
 thread that lives as long as the program, which `--die-with-parent` needs.
+
+A method under `on_loop` or `blocking` hands its coroutine to `arun` or `run`. These start it on the loop as a `_Job`,
+and wait on an inbox, which brings errands for the caller (`in_caller`) and at last the news that the job is done.
 """
 
 import asyncio

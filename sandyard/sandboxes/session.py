@@ -1,4 +1,8 @@
-"""A running sandbox, as the rest of the package sees it: an instance, and the channel to its guest."""
+"""A running sandbox, as the rest of the package sees it: an instance, and the channel to its guest.
+
+Commands go straight to `channel.call`. File operations go through `file_call`, which adds the sync of the mounts, the
+wait for a worker, and the audit log.
+"""
 
 import asyncio
 import contextvars

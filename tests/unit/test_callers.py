@@ -30,6 +30,17 @@ def test_wrong_input_is_refused_before_anything_runs(box, stdin):
     assert box.run("ls ran").exit_code != 0
 
 
+def test_input_may_reuse_its_buffer(box):
+    buffer = bytearray()
+
+    async def words():
+        for word in (b"one ", b"two ", b"three"):
+            buffer[:] = word
+            yield buffer
+
+    assert box.run("cat", stdin=words()).stdout == "one two three"
+
+
 async def exits(chunk):
     sys.exit(3)
 

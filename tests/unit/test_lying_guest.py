@@ -130,6 +130,7 @@ LIES = {
     "unknown call": (encode(REPLY, 99, EXIT), "not open"),
     "request": ((frames.REQUEST, b"{}"), "only the host"),
     "data past credit": (encode(DATA, 1, CHUNK) * 5, "more data than"),
+    "wide chunk in a narrow call": ((DATA, CHUNK + b"x"), "over the limit"),
     "empty chunk": ((DATA, b""), "empty chunk"),
     "false credit": ((CREDIT, WINDOW.to_bytes(4)), "does not owe"),
 }
@@ -153,6 +154,15 @@ async def test_reply_of_countless_tiny_values_is_not_parsed(connect, row):
     reply = b'{"incomplete":null,"rows":[%s]}' % b",".join([row] * 100_000)
     result = await SandboxBackend(connect(MockGuest(saying((REPLY, reply))))).agrep("x", "/")
     assert "malformed" in result.error
+
+
+@pytest.mark.parametrize(("is_near", "window"), [(False, WINDOW), (True, frames.WIDE_WINDOW)])
+async def test_transfer_is_held_to_the_window_of_its_stream(connect, is_near, window):
+    chunk = bytes(window // frames.CHUNKS_IN_WINDOW)
+    fair, greedy = (MockGuest(saying(encode(DATA, 1, chunk) * count, (REPLY, b"null"))) for count in (3, 4))
+    fair.is_near = greedy.is_near = is_near
+    assert await connect(fair).aread_bytes("file") == chunk * 3
+    await assert_lost(greedy, connect(greedy).aread_bytes("file"), "more data than")
 
 
 async def test_data_that_was_not_asked_for(connect):

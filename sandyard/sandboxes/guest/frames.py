@@ -23,7 +23,8 @@ MAX_REPLY = 4 << 20
 MAX_VALUES = 110_000  # in one reply
 WINDOW = 512 << 10  # the credit that each side of a call starts with, unless the request names another
 WIDE_WINDOW = 1 << 20  # More would move files faster still, but a command's frames queue behind a whole window.
-MAX_CHUNK, WIDE_CHUNK = WINDOW // 4, WIDE_WINDOW // 4
+CHUNKS_IN_WINDOW = 4
+MAX_CHUNK, WIDE_CHUNK = WINDOW // CHUNKS_IN_WINDOW, WIDE_WINDOW // CHUNKS_IN_WINDOW
 FILE_WORKERS = 4
 MAX_TUNNELS = 128  # connections to the proxy, and as many again to forwarded ports
 CONNECTED, HALF_CLOSED = b"+", b"."  # what a tunnel says about itself, in `STDERR` frames
@@ -54,7 +55,7 @@ def require_few_values(body: bytes) -> None:
 
 
 def chunks(data: B, window: int = WINDOW) -> Iterator[B]:
-    size = window // 4
+    size = window // CHUNKS_IN_WINDOW
     return (data[start : start + size] for start in range(0, len(data), size))
 
 
