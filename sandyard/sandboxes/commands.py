@@ -1,25 +1,21 @@
-"""Runs one command through the channel, and turns its output into chunks and a `Result`."""
+"""Runs one command through the channel, and logs it."""
 
-import codecs
 import functools
 import os
 import shlex
-import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import Field, TypeAdapter
-from typing_extensions import TypedDict
+from pydantic import TypeAdapter
 
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.channel import OnData
+from sandyard.sandboxes.channel import ON_FIRST_USE, OnData
 from sandyard.sandboxes.errors import ConfigError
-from sandyard.sandboxes.guest.frames import DATA, STDERR
-from sandyard.sandboxes.guest.output import OutputBuffer, Tape
-from sandyard.sandboxes.results import Chunk, LimitName, Result
+from sandyard.sandboxes.results import Chunk, Result
 from sandyard.sandboxes.section import explained
 from sandyard.sandboxes.session import RemotePath, Session, once
-from sandyard.sandboxes.units import parse_duration
+from sandyard.sandboxes.transcript import Exit, Transcript
+from sandyard.sandboxes.units import checked_duration
 from sandyard.sandboxes.values import Variables
 
 Command = str | Sequence[str | os.PathLike[str]]
@@ -27,18 +23,8 @@ Input = str | bytes | AsyncIterable[bytes]
 
 _MOST_KEPT_IN_GUEST = 2 << 20  # More would eat into the sandbox's memory, so the host keeps it instead.
 _FOREVER = 1e9
-_STREAM_NAMES: dict[int, Literal["stdout", "stderr"]] = {DATA: "stdout", STDERR: "stderr"}
-_Count = Annotated[int, Field(ge=0, lt=1 << 63)]
-
-
-class Exit(TypedDict):
-    exit_code: Annotated[int, Field(ge=0, le=255)]
-    limit: LimitName | None
-    omitted: tuple[_Count, _Count]
-
-
 _EXIT = TypeAdapter(Exit)
-_VARIABLES = TypeAdapter(Variables)
+_VARIABLES = TypeAdapter(Variables, config=ON_FIRST_USE)
 
 
 async def run_command(
@@ -77,7 +63,7 @@ async def run_command(
 async def execute(
     session: Session,
     arguments: dict[str, Any],
-    transcript: "Transcript",
+    transcript: Transcript,
     stdin: AsyncIterator[bytes] | None,
     on_data: OnData | None,
 ) -> Result:
@@ -106,7 +92,7 @@ async def execute(
 
 
 async def logged(
-    session: Session, log: Callable[..., None], transcript: "Transcript", timeout: float | None, call: Awaitable[Result]
+    session: Session, log: Callable[..., None], transcript: Transcript, timeout: float | None, call: Awaitable[Result]
 ) -> Result:
     """Wait for `call`, and tell `log` how it ended. A limit that it hit is an event of its own."""
     try:
@@ -151,78 +137,6 @@ def describe(
         variables = _VARIABLES.validate_python(dict(env)) if env else None
     folder = None if cwd is None else session.absolute(cwd)
     return {"command": command if isinstance(command, str) else words, "cwd": folder, "env": variables}
-
-
-def checked_duration(name: str, value: float | str) -> float:
-    try:
-        return parse_duration(value)
-    except ValueError as error:
-        raise ConfigError(f"{name}: {error}") from None
-
-
-class Transcript:
-    """The output of one command, kept within `limit` bytes whatever the guest sends."""
-
-    def __init__(self, limit: int) -> None:
-        self._started = time.monotonic()
-        self._buffer = OutputBuffer(limit)
-
-    @property
-    def duration(self) -> float:
-        return time.monotonic() - self._started
-
-    @functools.cached_property
-    def _live(self) -> dict[int, codecs.IncrementalDecoder]:
-        return _decoders()
-
-    def add(self, stream: int, data: bytes) -> None:
-        self._buffer.add(stream, data)
-
-    def chunk(self, stream: int, data: bytes) -> Chunk:
-        return Chunk(_STREAM_NAMES[stream], self._live[stream].decode(data), data)
-
-    def last_chunks(self) -> list[Chunk]:
-        """The replacement for a character that the output ended in the middle of."""
-        rests = {stream: decoder.decode(b"", final=True) for stream, decoder in self._live.items()}
-        return [Chunk(_STREAM_NAMES[stream], text, b"") for stream, text in rests.items() if text]
-
-    def result(self, ending: Exit) -> Result:
-        buffer = self._buffer
-        omitted = {
-            stream: buffer.omitted[stream] + count
-            for stream, count in zip(_STREAM_NAMES, ending["omitted"], strict=True)
-        }
-        truncated = any(omitted.values())
-        head, tail = (
-            (_decode(buffer.head), _decode(buffer.tail)) if truncated else (_decode(buffer.head, buffer.tail), [])
-        )
-
-        def text(*streams: int) -> str:
-            count = sum(omitted[stream] for stream in streams)
-            gap = [(streams[0], f"\n[... {count} bytes omitted ...]\n")] if count else []
-            return "".join(piece for stream, piece in (*head, *gap, *tail) if stream in streams)
-
-        return Result(
-            exit_code=ending["exit_code"],
-            stdout=text(DATA),
-            stderr=text(STDERR),
-            output=text(DATA, STDERR),
-            truncated=truncated,
-            duration=self.duration,
-            limit=ending["limit"],
-        )
-
-
-def _decoders() -> dict[int, codecs.IncrementalDecoder]:
-    return {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in _STREAM_NAMES}
-
-
-def _decode(*tapes: Tape) -> list[tuple[int, str]]:
-    if not any(tapes):
-        return []
-    decoders = _decoders()
-    pieces = [(stream, decoders[stream].decode(data)) for tape in tapes for stream, data in tape.runs()]
-    return pieces + [(stream, decoder.decode(b"", final=True)) for stream, decoder in decoders.items()]
 
 
 def _input_stream(stdin: Input | None) -> AsyncIterator[bytes] | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from sandyard.sandboxes import portal, transfer
 from sandyard.sandboxes.channel import NOTHING
 from sandyard.sandboxes.closing import Closing
-from sandyard.sandboxes.commands import Command, Input, checked_duration, describe, run_command
+from sandyard.sandboxes.commands import Command, Input, describe, run_command
 from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.launch import launch
 from sandyard.sandboxes.persistence import named, snapshots
@@ -20,7 +20,7 @@ from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.process import Process, checked_size
 from sandyard.sandboxes.results import Chunk, Result
 from sandyard.sandboxes.session import RemotePath, Session, once
-from sandyard.sandboxes.units import parse_size
+from sandyard.sandboxes.units import checked_duration, parse_size
 
 if TYPE_CHECKING:
     from sandyard.sandboxes.network.forward import Forwarder

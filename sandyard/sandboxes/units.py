@@ -3,6 +3,8 @@
 import math
 import re
 
+from sandyard.sandboxes.errors import ConfigError
+
 _SIZE_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b?)|b|bytes?)?", re.ASCII)
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
@@ -50,3 +52,11 @@ def _unit_seconds(unit: str) -> float:
 
 def _number(value: object) -> float:
     return value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
+
+
+def checked_duration(name: str, value: float | str) -> float:
+    """Like `parse_duration`, for an argument of that name."""
+    try:
+        return parse_duration(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None

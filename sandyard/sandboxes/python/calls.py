@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter
 
-from sandyard.sandboxes.commands import Exit, Transcript, checked_duration, kept_in_guest, logged
+from sandyard.sandboxes.commands import kept_in_guest, logged
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.guest.frames import MAX_REPLY
 from sandyard.sandboxes.limits import Limited, explain_limit
@@ -19,6 +19,8 @@ from sandyard.sandboxes.python import program
 from sandyard.sandboxes.python.program import INTERRUPT, LENGTH, MAX_FIGURE_BYTES, MAX_FIGURES
 from sandyard.sandboxes.results import Result
 from sandyard.sandboxes.session import Session
+from sandyard.sandboxes.transcript import Exit, Transcript
+from sandyard.sandboxes.units import checked_duration
 
 MAX_VALUE = 100_000  # characters
 MAX_CODE = 1 << 20  # characters
