@@ -18,7 +18,7 @@ from sandyard.sandboxes.errors import SandyardError, SandyardWarning
 VERSION = 1
 MAX_FILE = 10 << 20
 _APPENDING = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)  # Windows would change line ends.
-KEPT_FILES = 5
+_KEPT_FILES = 5
 _MAX_TEXT = 4096
 _SHORTEST_SECRET = 4  # Shorter values, such as "1", are everywhere, and hiding them would hide the command.
 FILE_CHANGES = {"put": "write", "edit": "edit", "delete": "delete", "unpack": "upload"}
@@ -70,7 +70,7 @@ def events() -> Iterator[dict[str, Any]]:
     with ExitStack() as stack:
         # A rotation moves files the same way as this loop goes, so one may be met twice, but none is missed.
         files = {}
-        for age in range(KEPT_FILES):
+        for age in range(_KEPT_FILES):
             with suppress(FileNotFoundError):
                 file = stack.enter_context(_file(paths.state_folder() / "audit", age).open("rb"))
                 files[os.fstat(file.fileno()).st_ino] = file
@@ -108,7 +108,7 @@ def _rotate(folder: Path) -> None:
     # Whoever holds the lock is rotating already, or has just done so.
     with suppress(Timeout, FileNotFoundError), FileLock(folder / "rotation.lock", mode=0o600, blocking=False):
         if _file(folder, 0).stat().st_size >= MAX_FILE:
-            for age in reversed(range(KEPT_FILES - 1)):
+            for age in reversed(range(_KEPT_FILES - 1)):
                 with suppress(FileNotFoundError):
                     _file(folder, age).replace(_file(folder, age + 1))
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
         def check(self) -> None: ...
 
 
-MAX_EDIT = 16 << 20
+_MAX_EDIT = 16 << 20
 _SEEK_SECONDS = 20
 
 
@@ -79,10 +79,10 @@ class Files:
 
     def edit(self, stream: Stream, path: str, old: str, new: str, everywhere: bool) -> int:
         with self._editing, self._tree.locate(path) as place:
-            content = place.read(MAX_EDIT)
+            content = place.read(_MAX_EDIT)
             if content is None:
-                raise failure(errno.EFBIG, f"The file is larger than the limit of {MAX_EDIT} bytes; use the shell")
-            content, count = text.replace(content, old.encode(), new.encode(), everywhere, MAX_EDIT)
+                raise failure(errno.EFBIG, f"The file is larger than the limit of {_MAX_EDIT} bytes; use the shell")
+            content, count = text.replace(content, old.encode(), new.encode(), everywhere, _MAX_EDIT)
             place.write(self._admit(place, iter([content])))
         return count
 

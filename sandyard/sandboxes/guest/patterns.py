@@ -14,8 +14,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-MAX_LENGTH = 1024
-MAX_EXPANSION = 16 << 10  # characters, in all that the braces of one pattern give
+_MAX_LENGTH = 1024
+_MAX_EXPANSION = 16 << 10  # characters, in all that the braces of one pattern give
 
 _VISIBLE_FOLDERS = "**"
 _ALL_FOLDERS = "/"  # No real segment can be this.
@@ -63,8 +63,8 @@ class Pattern:
         """A pattern without `/` names a file at any depth; any other is relative to the root of the search."""
         if not text:
             return cls([_chain([_ALL_FOLDERS])])
-        if len(text) > MAX_LENGTH:
-            raise failure(errno.EINVAL, f"The pattern is longer than {MAX_LENGTH} characters")
+        if len(text) > _MAX_LENGTH:
+            raise failure(errno.EINVAL, f"The pattern is longer than {_MAX_LENGTH} characters")
         if ".." in text.split("/"):
             raise failure(errno.EINVAL, "A pattern cannot hold '..'; give the folder as the path instead")
         start = [] if "/" in text else [_ALL_FOLDERS]
@@ -117,7 +117,7 @@ def _translate_set(members: str, is_negated: bool) -> str:
 
 
 def _expand_braces(text: str) -> Iterator[str]:
-    pending, room = [text], MAX_EXPANSION
+    pending, room = [text], _MAX_EXPANSION
     while pending:
         choice = pending.pop()
         group = min(_brace_groups(choice), key=lambda group: group[0], default=None)

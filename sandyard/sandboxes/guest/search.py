@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     Row = list[Any]
 
 MAX_SECONDS = 10
-MAX_RESULT = 3 << 20
+_MAX_RESULT = 3 << 20
 MAX_ROWS = 20_000
 MAX_LINE = 2000
 SYSTEM_FOLDERS = ("/bin", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/run", "/sbin", "/usr", "/var")
@@ -30,7 +30,7 @@ _BLOCK = 1 << 20
 _NAMES_AT_A_TIME = 128  # between two looks at the clock
 
 
-class OutOfBudget(Exception):
+class _OutOfBudget(Exception):
     pass
 
 
@@ -45,8 +45,9 @@ class Search:
         self._incomplete: str | None = None
 
     def ls(self, path: str) -> dict[str, Any]:
+        prefix = os.path.join(path, "")
         with self._tree.locate(path) as place, place.listing() as (_, entries):
-            result = self._collect(self._describe(os.path.join(path, entry.name), entry) for entry in entries)
+            result = self._collect(self._describe(prefix + entry.name, entry) for entry in entries)
         if result["incomplete"]:
             raise failure(errno.E2BIG, f"It has {len(entries)} entries, too many to list; use glob with a pattern")
         return result
@@ -60,19 +61,20 @@ class Search:
     def _collect(self, rows: Iterator[Row | None], max_count: int | None = None) -> dict[str, Any]:
         try:
             for row in filter(None, rows):
-                row[0] = os.fsencode(row[0]).decode(errors="replace")
+                if not row[0].isascii():
+                    row[0] = os.fsencode(row[0]).decode(errors="replace")
                 self._size += len(to_json(row))
-                if self._size > MAX_RESULT or len(self._rows) in (max_count, MAX_ROWS):
-                    raise OutOfBudget
+                if self._size > _MAX_RESULT or len(self._rows) in (max_count, MAX_ROWS):
+                    raise _OutOfBudget
                 self._rows.append(row)
-        except OutOfBudget:
+        except _OutOfBudget:
             self._incomplete = "budget"
         return {"rows": self._rows, "incomplete": self._incomplete}
 
     def _check(self) -> None:
         self._check_caller()
         if time.monotonic() > self._deadline:
-            raise OutOfBudget
+            raise _OutOfBudget
 
     def _describe(self, path: str, entry: os.DirEntry[str]) -> Row | None:
         self._check()
