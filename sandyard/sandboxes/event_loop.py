@@ -6,8 +6,6 @@ import socket
 import sys
 from typing import Any
 
-_TURNS_WITHOUT_ASKING = 2
-
 
 class EventLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
@@ -22,23 +20,13 @@ class EventLoop(asyncio.SelectorEventLoop):
 
 
 class _Selector(selectors.DefaultSelector):
-    _unasked = 0
-
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        """A call takes several turns of the loop in a row, and asking the kernel at each is a tenth of its cost."""
-        if timeout == 0 and self._unasked < _TURNS_WITHOUT_ASKING:
-            ready, self._unasked = [], self._unasked + 1
-        else:
-            ready, self._unasked = super().select(timeout), 0
-        _exempt_from_blockbuster()
+        """Tell blockbuster, which `langgraph dev` may load at any time, that this thread is not the server's.
+
+        It refuses file calls wherever a loop is running. Ours makes short ones, and they hold up no other loop.
+        Its switch is per thread, so the caller's own loop is still checked.
+        """
+        ready = super().select(timeout)
+        if skip := getattr(sys.modules.get("blockbuster.blockbuster"), "_skip", None):
+            skip.value = True
         return ready
-
-
-def _exempt_from_blockbuster() -> None:
-    """Tell blockbuster, which `langgraph dev` may load at any time, that this thread is not the server's.
-
-    It refuses file calls wherever a loop is running. Ours makes short ones, and they hold up no other loop.
-    Its switch is per thread, so the caller's own loop is still checked.
-    """
-    if skip := getattr(sys.modules.get("blockbuster.blockbuster"), "_skip", None):
-        skip.value = True
