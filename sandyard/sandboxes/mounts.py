@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import unicodedata
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
@@ -65,6 +66,15 @@ def require_out_of_reach(path: Path, config: Config, subject: str, risk: str) ->
             raise ConfigError(f"{subject} is in the writable mount {point}, where {risk}. Keep it outside that folder.")
 
 
+def lies_in(real_path: Path, real_folder: Path) -> bool:
+    """Whether the path is the folder or is under it, also where the file system takes other spellings, as on macOS.
+
+    Two such spellings of a folder that does not exist yet count as one.
+    """
+    head = Path(*real_path.parts[: len(real_folder.parts)])
+    return head == real_folder or (_folded(head) == _folded(real_folder) and _identity(head) == _identity(real_folder))
+
+
 async def verify(session: Session, mounts: Mapping[str, Mount]) -> None:
     """Raise `ProviderError` unless each mount is the host's folder, and readable."""
     seen = await session.channel.call("hello", {}, _SEEN, patience=FILE_PATIENCE_SECONDS)
@@ -116,7 +126,7 @@ def _provide_mount_point(point: str, mounts: Mapping[str, Mount]) -> None:
 
 def _refuse_planted_link(point: str, source: Path, writable: list[Path]) -> None:
     for step in _way_to(source):
-        if os.path.islink(step) and any(step.is_relative_to(folder) for folder in writable):
+        if os.path.islink(step) and any(lies_in(step, folder) for folder in writable):
             raise ConfigError(
                 f'mounts."{point}": {step} is a link in a folder that sandboxes can write, so one of them may have '
                 "made it. If you trust it, name the folder that it leads to"
@@ -125,7 +135,7 @@ def _refuse_planted_link(point: str, source: Path, writable: list[Path]) -> None
 
 def _refuse_exposure(point: str, mount: Mount, config: Config) -> None:
     def holds(path: Path) -> bool:
-        return Path(os.path.realpath(path)).is_relative_to(mount.source)
+        return lies_in(Path(os.path.realpath(path)), mount.source)
 
     refusal = f'mounts."{point}": {mount.source}'
     dotenv, state = paths.dotenv_file(), paths.state_folder()
@@ -133,7 +143,7 @@ def _refuse_exposure(point: str, mount: Mount, config: Config) -> None:
         raise ConfigError(f"{refusal} would show the sandbox {dotenv} and the secrets in it. {_USE_A_SUBFOLDER}")
     if (
         holds(state)
-        or mount.source.is_relative_to(os.path.realpath(state))
+        or lies_in(mount.source, Path(os.path.realpath(state)))
         or (_reaches(mount.source, state) and not mount.read_only)
     ):
         raise ConfigError(f"{refusal} overlaps Sandyard's state in {state}. {_USE_A_SUBFOLDER}, or set SANDYARD_HOME")
@@ -147,7 +157,19 @@ def _refuse_exposure(point: str, mount: Mount, config: Config) -> None:
 
 def _reaches(real_folder: Path, path: Path) -> bool:
     """Whether whoever can write in the folder can change `path`, or where it leads."""
-    return any(step.parent.is_relative_to(real_folder) for step in _way_to(path))
+    return any(lies_in(step.parent, real_folder) for step in _way_to(path))
+
+
+def _folded(path: Path) -> str:
+    return unicodedata.normalize("NFD", str(path)).casefold()
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        info = os.lstat(path)
+    except OSError:
+        return None
+    return info.st_dev, info.st_ino
 
 
 def _way_to(path: Path, links_left: int = 40) -> list[Path]:

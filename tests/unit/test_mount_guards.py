@@ -1,5 +1,8 @@
 """No mount shows a sandbox the `.env` in force, or lets it write settings or state."""
 
+import os
+import unicodedata
+
 import pytest
 
 from sandyard import Config, ConfigError, Mount
@@ -75,3 +78,43 @@ def test_mount_does_not_stand_on_a_link(project):
 def test_source_must_be_a_folder(project, mount):
     (project / "file").touch()
     assert "Name an existing folder" in refusal({"/data": mount})
+
+
+@pytest.fixture
+def lenient_names(project, monkeypatch):
+    """Below the project, `lstat` ignores letter case and the form of accents, as it does on macOS."""
+    real_lstat = os.lstat
+
+    def lstat(path, **options):
+        before, top, below = os.fspath(path).partition(str(project))
+        return real_lstat(before + top + unicodedata.normalize("NFC", below).lower(), **options)
+
+    monkeypatch.setattr(os, "lstat", lstat)
+
+
+@pytest.mark.usefixtures("lenient_names")
+@pytest.mark.parametrize(
+    ("mounts", "reason"),
+    [
+        ({"/data": {"source": "KEYS", "read_only": True}}, "secrets in it"),
+        ({"/data": "CAFE\u0301"}, "choose the settings"),
+        ({"/data": "VAR"}, "SANDYARD_HOME"),
+        ({"/data": "var/State/inner"}, "SANDYARD_HOME"),
+        ({"/data": "Data", "/inputs": {"source": "data/link", "read_only": True}}, "may have made it"),
+    ],
+)
+def test_another_spelling_of_a_folder_is_refused_too(project, monkeypatch, mounts, reason):
+    for folder in ("keys", "caf\xe9", "var", "data", "private"):
+        (project / folder).mkdir()
+    for file in ("keys/env", "caf\xe9/box.toml"):
+        (project / file).touch()
+    (project / ".env").symlink_to("keys/env")
+    (project / "data/link").symlink_to("../private")
+    monkeypatch.setenv("SANDYARD_HOME", str(project / "var/state"))
+    assert reason in refusal(mounts, "caf\xe9/box.toml")
+
+
+def test_folders_that_differ_only_in_letter_case_are_told_apart(project):
+    (project / "box").mkdir()
+    (project / "box/box.toml").touch()
+    assert prepare(Config.load("box/box.toml").merge(mounts={"/data": "Box"}))

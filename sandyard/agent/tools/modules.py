@@ -12,7 +12,7 @@ from langchain_core.tools import BaseTool
 
 from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError
-from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER, _way_to
+from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER, _way_to, lies_in
 
 
 def load_tools(config: Config) -> list[BaseTool]:
@@ -51,8 +51,8 @@ def _import(name: str, config: Config) -> ModuleType:
 def _refuse_writable(name: str, place: Path, config: Config) -> None:
     for point, mount in config.mounts.items():
         shared = itertools.takewhile(lambda part: THREAD_PLACEHOLDER not in part, mount.source.parts)
-        source = os.path.realpath(Path(*shared))
-        if not mount.read_only and any(step.is_relative_to(source) for step in _way_to(place)):
+        source = Path(os.path.realpath(Path(*shared)))
+        if not mount.read_only and any(lies_in(step, source) for step in _way_to(place)):
             raise ConfigError(
                 f"agent.tools: {name} is in the folder mounted at {point}, so the sandbox could change code that runs "
                 "on this machine. Move the module, or make the mount read_only"

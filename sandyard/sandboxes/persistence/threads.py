@@ -17,7 +17,7 @@ from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.description import describe_loss
 from sandyard.sandboxes.errors import ConfigError, SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.launch import retried
-from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER
+from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER, lies_in
 from sandyard.sandboxes.persistence import named, snapshots
 from sandyard.sandboxes.providers.registry import without_keys
 from sandyard.sandboxes.session import Session
@@ -196,7 +196,7 @@ def _for_thread(template: Config, thread_id: str) -> Config:
     }
     common = [Path(os.path.realpath(mount.source)) for point, mount in template.mounts.items() if point not in private]
     for point, mount in private.items():
-        if any(source.is_relative_to(os.path.realpath(mount.source)) for source in common):
+        if any(lies_in(source, Path(os.path.realpath(mount.source))) for source in common):
             raise ConfigError(
                 f'mounts."{point}": the id of this thread names a folder that all threads share. Use another id, or '
                 f"give {THREAD_PLACEHOLDER} a parent folder of its own"
