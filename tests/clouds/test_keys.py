@@ -12,6 +12,7 @@ from stand_ins.cloud import KEY
 from sandyard import ProviderError, Sandbox
 from sandyard.backends import create_backend
 from sandyard.sandboxes import portal
+from sandyard.sandboxes.providers.cloud.accounts import sign_in
 from sandyard.sandboxes.providers.registry import provider_class
 
 pytestmark = pytest.mark.local
@@ -44,6 +45,12 @@ def test_a_missing_sdk_names_its_extra_and_its_table_still_loads():
         "'sandyard[modal]'",
         "'sandyard[daytona]'",
     ]
+
+
+def test_a_third_partys_missing_sdk_is_named_and_no_extra_of_ours():
+    with pytest.raises(ProviderError, match=r"acme provider .* 'absent_sdk'") as caught:
+        portal.run(sign_in("acme", "absent_sdk:Account", {}))
+    assert "sandyard[" not in str(caught.value)
 
 
 def test_a_missing_key_is_named_before_any_request(stand_in, configure, keys):

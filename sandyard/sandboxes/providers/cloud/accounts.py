@@ -1,12 +1,16 @@
 """Loads a vendor's SDK, and keeps one client for each set of keys."""
 
 import pkgutil
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from sandyard.sandboxes import exiting, portal
 from sandyard.sandboxes.errors import ProviderUnavailableError, needing_extra
 from sandyard.sandboxes.providers.cloud.vendor import Account
+
+_BUILT_IN = re.compile(r"sandyard\.sandboxes\.providers\.(?P<extra>\w+)\.")
 
 
 class SignedIn(NamedTuple):
@@ -26,7 +30,7 @@ async def sign_in(vendor: str, account_class: str, given_keys: Mapping[str, str]
 
 
 def _load(vendor: str, account_class: str, given: Mapping[str, str]) -> SignedIn:
-    with needing_extra(vendor, f"The {vendor} provider", ProviderUnavailableError):
+    with _needing_sdk(vendor, account_class):
         make: type[Account] = pkgutil.resolve_name(account_class)
     exiting.go_first()
     keys = given if any(given.values()) else {**given, **make.saved_keys()}
@@ -35,3 +39,15 @@ def _load(vendor: str, account_class: str, given: Mapping[str, str]) -> SignedIn
             f"The {vendor} provider has no key. Set {' and '.join(missing)}, in the environment or in .env"
         )
     return SignedIn(make(keys), keys)
+
+
+@contextmanager
+def _needing_sdk(vendor: str, account_class: str) -> Iterator[None]:
+    """Only a built-in account has an extra of ours to install."""
+    feature = f"The {vendor} provider"
+    built_in = _BUILT_IN.match(account_class)
+    try:
+        with needing_extra(built_in["extra"], feature, ProviderUnavailableError) if built_in else nullcontext():
+            yield
+    except ImportError as error:
+        raise ProviderUnavailableError(f"{feature} cannot be loaded: {error}. Install what it requires") from error
