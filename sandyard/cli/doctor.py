@@ -1,5 +1,6 @@
 """`sandyard doctor`: which providers work here, what each enforces, and how to mend the rest."""
 
+import os
 import textwrap
 import time
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from sandyard.sandboxes.providers.registry import (
 
 # A start elsewhere may cost money, so other providers get one only when they are the configured one.
 _FREE_TO_START = ("local", "docker")
+# Where a vendor's own tool keeps a login: the variable that names the files, and the usual file.
+_SAVED_LOGINS = {"kubernetes": ("KUBECONFIG", "~/.kube/config"), "modal": ("MODAL_CONFIG_PATH", "~/.modal.toml")}
 
 
 @dataclass
@@ -49,7 +52,7 @@ def doctor(
     with reporting_failures():
         config = Config.load(config_file)
         if provider is not None:
-            config = config.merge(provider=require_provider(provider))
+            config = config.merge(provider=provider if provider == "auto" else require_provider(provider))
         working = set()
         for name in provider_names():
             diagnosis = _examine(name, config)
@@ -69,7 +72,7 @@ def _examine(name: str, config: Config) -> _Diagnosis:
     try:
         if not _is_set_up(name, config):
             keys = " and ".join(provider_class(name).key_variables)
-            missing = f"It has no settings here, and {keys} cannot be found." if keys else "It has no settings here."
+            missing = f"It has no settings here, and {keys or 'a login'} cannot be found."
             return _Diagnosis(None, f"{missing} To try it, run: sandyard doctor {name}")
         diagnosis.enforcement = portal.run(load_provider(name, config).probe())
         if name in (*_FREE_TO_START, config.provider):
@@ -87,9 +90,14 @@ def _examine(name: str, config: Config) -> _Diagnosis:
 
 
 def _is_set_up(name: str, config: Config) -> bool:
-    """Whether anything here speaks of it. Asking the rest would load their SDKs, which takes seconds."""
-    is_named = name in (*_FREE_TO_START, config.provider, *config.providers)
-    return is_named or any(map(read_variable, provider_class(name).key_variables))
+    """False if it needs a key or a login, and has none. Asking it would load its SDK, which takes seconds."""
+    keys = provider_class(name).key_variables
+    if name in (config.provider, *config.providers) or any(map(read_variable, keys)):
+        return True
+    if name not in _SAVED_LOGINS:
+        return not keys
+    variable, usual = _SAVED_LOGINS[name]
+    return any(map(os.path.exists, (os.environ.get(variable) or os.path.expanduser(usual)).split(os.pathsep)))
 
 
 def _time_trial(name: str, config: Config) -> float:

@@ -95,6 +95,23 @@ def test_a_provider_is_examined_if_it_is_named_or_has_a_key(sandyard, monkeypatc
     assert b"has no key. Set MODAL_TOKEN_SECRET" in run.stdout
 
 
+def test_a_provider_is_examined_if_it_has_a_saved_login_or_needs_none(sandyard, monkeypatch, tmp_path):
+    for variable in ("KUBECONFIG", "MODAL_CONFIG_PATH"):  # Empty files, which name no server.
+        (tmp_path / variable).touch()
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+    (tmp_path / "acme-1.dist-info").mkdir()
+    (tmp_path / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")
+    (tmp_path / "acme-1.dist-info/entry_points.txt").write_text("[sandyard.providers]\nacme = acme:Acme\n")
+    (tmp_path / "acme.py").write_text(
+        "from sandyard.sandboxes.providers.docker import DockerProvider\nclass Acme(DockerProvider): name = 'acme'"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    said = sandyard("doctor", "auto").stdout.decode()
+    assert re.findall(r"(?m)^(\w+) was not tried", said) == ["e2b", "daytona"]
+    assert {"kubernetes", "modal", "acme"} <= set(re.findall(r"(?m)^(\w+) is not ready", said))
+
+
 def test_a_bad_setting_is_named(sandyard):
     Path("other.toml").write_text("[limits]\nmemroy = 1")
     run = sandyard("doctor", "--config", "other.toml")
