@@ -89,10 +89,10 @@ def test_windows_refuses_what_needs_unix(arguments):
 
 @pytest.mark.docker
 @pytest.mark.usefixtures("docker_address")
-@pytest.mark.parametrize(("system", "said"), [("darwin", "synced"), ("win32", "use WSL")], indirect=["system"])
+@pytest.mark.parametrize(("system", "said"), [("darwin", "from the host"), ("win32", "use WSL")], indirect=["system"])
 def test_a_synced_mount_works_on_macos_and_is_refused_on_windows(system, said, monkeypatch):
     monkeypatch.setenv("SANDYARD_PROVIDERS__DOCKER__SYNC", "true")
     Path("data").mkdir()
-    Path("data/note").write_text("synced")
+    Path("data/note").write_text("from the host")
     ended = sandyard(system, "run", "--data", "data", "-c", "cat /data/note")
     assert said in ended.stdout + ended.stderr
