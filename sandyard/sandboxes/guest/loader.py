@@ -7,6 +7,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import ModuleType
     from typing import Any
 
@@ -14,13 +15,16 @@ PACKAGE = "sandyard_guest"
 
 
 class BundleImporter:
-    """Each module comes as source and as the host's bytecode, which saves compiling where the versions agree."""
+    """Each module comes as source and then as the host's bytecode, which saves compiling where the versions agree.
 
-    def __init__(self, modules: dict[str, tuple[str, bytes]], can_use_bytecode: bool) -> None:
-        self._modules, self._can_use_bytecode = modules, can_use_bytecode
+    `places` says where in `contents` the two start, and where they end. Only what is imported is copied out.
+    """
+
+    def __init__(self, places: dict[str, tuple[int, int, int]], contents: memoryview, can_use_bytecode: bool) -> None:
+        self._places, self._contents, self._can_use_bytecode = places, contents, can_use_bytecode
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name not in self._modules:
+        if name not in self._places:
             return None
         return sys.modules["_frozen_importlib"].ModuleSpec(name, self, is_package=name == PACKAGE)
 
@@ -28,12 +32,21 @@ class BundleImporter:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        source, bytecode = self._modules[module.__name__]
-        code = marshal.loads(bytecode) if self._can_use_bytecode else compile(source, module.__name__, "exec")
+        source, bytecode, end = self._places[module.__name__]
+        if self._can_use_bytecode:
+            code = marshal.loads(self._contents[bytecode:end])
+        else:
+            code = compile(bytes(self._contents[source:bytecode]), module.__name__, "exec")
         exec(code, vars(module))
 
 
-def load(modules: dict[str, tuple[str, bytes]], magic: bytes, settings: dict[str, Any]) -> None:
+def load(
+    read: Callable[[int], memoryview],
+    places: dict[str, tuple[int, int, int]],
+    size: int,
+    magic: bytes,
+    settings: dict[str, Any],
+) -> None:
     same_version = magic == sys.modules["_frozen_importlib_external"].MAGIC_NUMBER
-    sys.meta_path.insert(0, BundleImporter(modules, same_version))
+    sys.meta_path.insert(0, BundleImporter(places, read(size), same_version))
     __import__(f"{PACKAGE}.main", fromlist=["main"]).main(settings)
