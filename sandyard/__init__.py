@@ -6,13 +6,13 @@ and, for those who write a provider, in `sandyard.sandboxes.providers` and its `
 
 from sandyard.sandboxes.batch.api import arun_batch, run_batch
 from sandyard.sandboxes.batch.results import Outcome
-from sandyard.sandboxes.config import Config, Limits, Mount
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.manager import SandboxManager
 from sandyard.sandboxes.persistence.snapshots import Snapshot
 from sandyard.sandboxes.process import Process
 from sandyard.sandboxes.results import Chunk, Result
 from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.settings.config import Config, Limits, Mount
 
 __version__ = "0.1.0"
 

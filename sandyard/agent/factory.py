@@ -20,8 +20,8 @@ from sandyard.agent.tools.mcp import Servers, connect
 from sandyard.agent.tools.modules import load_tools
 from sandyard.backends.composite import SandyardBackend
 from sandyard.sandboxes import mounts, portal
-from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError, SandyardError
+from sandyard.sandboxes.settings.config import Config, resolve_config
 
 
 def create_sandbox_agent(

@@ -25,8 +25,8 @@ from sandyard.agent.skills import SKILLS
 from sandyard.agent.tools.base import require_known, tool_name
 from sandyard.agent.tools.jobs import job_tools
 from sandyard.agent.tools.python import python_tool
-from sandyard.sandboxes.agent_settings import SubAgent
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.settings.agent import SubAgent
 
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 Middleware = AgentMiddleware[Any, Any, Any]

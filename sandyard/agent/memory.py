@@ -9,8 +9,8 @@ from langgraph.config import get_config
 from langgraph.store.base import BaseStore
 
 from sandyard.sandboxes import state
-from sandyard.sandboxes.agent_settings import AgentSettings
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.settings.agent import AgentSettings
 
 PROMPT = (
     "Files under /memories/ belong to this user and last from one conversation to the next. Look there when earlier "

@@ -8,9 +8,9 @@ from deepagents.profiles.provider.provider_profiles import apply_provider_profil
 from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
 
-from sandyard.sandboxes.agent_settings import AgentSettings
-from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.settings.agent import AgentSettings
+from sandyard.sandboxes.settings.sources import read_variable
 
 _RETRIES = 6  # The clients back off by themselves, and heed Retry-After.
 _KEY_VARIABLES = {

@@ -8,12 +8,12 @@ from contextlib import suppress
 
 from sandyard.backends.scopes import Tenant, ThreadScope, ThreadTenant, running_thread
 from sandyard.sandboxes import state
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError
 from sandyard.sandboxes.launch import launch
 from sandyard.sandboxes.persistence import named, snapshots
 from sandyard.sandboxes.persistence.threads import CLOSED, ThreadSandbox
 from sandyard.sandboxes.session import Session
+from sandyard.sandboxes.settings.config import Config
 
 _THROWAWAY = "-throwaway-"  # No conversation's name starts with "-".
 _SNAPSHOT_SECONDS = 3600  # after which one that a killed process left behind is swept

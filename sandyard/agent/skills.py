@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.settings.config import Config, Mount
 
 SKILLS = "/skills"
 

@@ -13,10 +13,10 @@ from sandyard.backends.services import FileService, RoutedFiles
 from sandyard.backends.third_party import ThirdPartyBackend, ThirdPartyScope, applicable_config
 from sandyard.sandboxes import mounts, portal
 from sandyard.sandboxes.closing import Closing
-from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.guest.nesting import innermost, normalise
 from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.settings.config import Config, resolve_config
 
 
 def create_backend(

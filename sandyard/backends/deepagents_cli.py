@@ -21,10 +21,10 @@ from deepagents.backends.protocol import SandboxBackendProtocol
 
 from sandyard.backends.sandbox import SandboxBackend
 from sandyard.sandboxes import paths, portal
-from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.persistence import named
 from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.settings.config import Config, resolve_config
 
 
 class _Sandboxes:

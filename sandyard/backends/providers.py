@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sandyard.backends.sandbox import SandboxBackend
-from sandyard.sandboxes.config import Config, Mount, resolve_config
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.settings.config import Config, Mount, resolve_config
 
 Volumes = Mapping[Any, Mapping[str, str] | str] | Sequence[str]
 

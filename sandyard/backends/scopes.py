@@ -12,11 +12,11 @@ from langgraph.config import get_config
 from sandyard.backends.services import HostFiles
 from sandyard.sandboxes import mounts
 from sandyard.sandboxes.audit import Trail
-from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError
 from sandyard.sandboxes.guest.tree import Tree
 from sandyard.sandboxes.persistence.threads import CLOSED, ThreadSandbox
 from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.settings.config import Config, Mount
 
 _IDLE_CONNECTION_SECONDS = 300
 

@@ -17,11 +17,11 @@ from sandyard.backends.services import FileService, RoutedFiles, call_in_memory
 from sandyard.backends.tools import FAILURES, explain
 from sandyard.sandboxes import mounts
 from sandyard.sandboxes.audit import Trail
-from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarning
 from sandyard.sandboxes.guest.nesting import normalise
 from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.settings.config import Config, resolve_config
 from sandyard.sandboxes.sync.mirror import Mirror
 
 T = TypeVar("T")

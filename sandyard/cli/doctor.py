@@ -13,7 +13,6 @@ from sandyard.cli import options
 from sandyard.cli.escapes import plain
 from sandyard.cli.messages import reporting_failures
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import ImageMissingError
 from sandyard.sandboxes.providers import Enforcement
 from sandyard.sandboxes.providers.registry import (
@@ -23,6 +22,7 @@ from sandyard.sandboxes.providers.registry import (
     provider_names,
     require_provider,
 )
+from sandyard.sandboxes.settings.sources import read_variable
 
 # A start elsewhere may cost money, so other providers get one only when they are the configured one.
 _FREE_TO_START = ("local", "docker")

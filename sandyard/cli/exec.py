@@ -7,7 +7,7 @@ import typer
 from sandyard import ConfigError, Sandbox
 from sandyard.cli import options
 from sandyard.cli.foreground import ForegroundParser, reporting_own_failures, run_in_foreground
-from sandyard.sandboxes.units import checked_duration
+from sandyard.sandboxes.settings.units import checked_duration
 
 _FLAGS_WITH_A_VALUE = ("-c", "--timeout")
 

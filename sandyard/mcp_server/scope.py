@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.audit import Trail
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.description import describe_loss
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError
 from sandyard.sandboxes.launch import retried
 from sandyard.sandboxes.portal import on_loop
 from sandyard.sandboxes.sandbox import Sandbox
+from sandyard.sandboxes.settings.config import Config
 
 _CUT_OFF = "The call was cut off, perhaps half done, and was not repeated."
 

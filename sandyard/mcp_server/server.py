@@ -16,9 +16,9 @@ from sandyard import __version__
 from sandyard.mcp_server.scope import ConnectionScope
 from sandyard.mcp_server.tools import describe_tools, failure, parse_call
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.description import describe_sandbox
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.settings.config import Config
 
 
 class _Server(Server):

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar
 from mcp.types import CallToolResult, ImageContent, TextContent, Tool, ToolAnnotations
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.settings.config import Config
 
 _Path = Annotated[str, Field(description="A path in the sandbox. A relative one starts in its working folder.")]
 _Root = Annotated[

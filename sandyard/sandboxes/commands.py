@@ -12,11 +12,11 @@ from sandyard.sandboxes import portal
 from sandyard.sandboxes.channel import ON_FIRST_USE, OnData
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.results import Chunk, Result
-from sandyard.sandboxes.section import explained
 from sandyard.sandboxes.session import RemotePath, Session, once
+from sandyard.sandboxes.settings.section import explained
+from sandyard.sandboxes.settings.units import checked_duration
+from sandyard.sandboxes.settings.values import Variables
 from sandyard.sandboxes.transcript import Exit, Transcript
-from sandyard.sandboxes.units import checked_duration
-from sandyard.sandboxes.values import Variables
 
 Command = str | Sequence[str | os.PathLike[str]]
 Input = str | bytes | AsyncIterable[bytes]

@@ -1,8 +1,8 @@
 """A sandbox, put into words for a model. They name no folder of the host, and no value of `env` or of a secret."""
 
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.providers.registry import load_provider
-from sandyard.sandboxes.units import format_size
+from sandyard.sandboxes.settings.config import Config
+from sandyard.sandboxes.settings.units import format_size
 
 
 def describe_sandbox(config: Config, lifetime: str, *, is_timeout_capped: bool = False) -> str:

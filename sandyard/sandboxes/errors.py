@@ -4,6 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+def printable(text: str) -> str:
+    """Words that a sandbox may have chosen, for a message: with nothing in them that a terminal would act on."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
 class SandyardError(Exception):
     """The root of Sandyard's own errors."""
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import TypeAdapter
 
 from sandyard.sandboxes import bootstrap, limits, mounts, portal
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, FinalError, ProviderError, SandboxLostError, SandyardError
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.persistence import setup, snapshots
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Plan, Provider
 from sandyard.sandboxes.providers.registry import first_available
 from sandyard.sandboxes.session import Session
+from sandyard.sandboxes.settings.config import Config
 
 if TYPE_CHECKING:
     from sandyard.sandboxes.network.secrets import Vault

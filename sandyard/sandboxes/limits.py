@@ -4,11 +4,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Protocol
 
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, SandyardWarning
 from sandyard.sandboxes.providers.base import Enforcement, Provider
 from sandyard.sandboxes.results import Result
-from sandyard.sandboxes.units import format_size
+from sandyard.sandboxes.settings.config import Config
+from sandyard.sandboxes.settings.units import format_size
 
 _MEMORY_FOR_COMMANDS = 0.9
 

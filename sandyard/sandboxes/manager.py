@@ -11,14 +11,14 @@ from typing import Any, Self
 from sandyard.sandboxes import exiting, portal
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.commands import prime
-from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError, WaitTimeoutError
 from sandyard.sandboxes.launch import closed_on_failure, launch, retried
 from sandyard.sandboxes.pool import Pool
 from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.sandbox import Sandbox
 from sandyard.sandboxes.session import Session
-from sandyard.sandboxes.units import checked_duration
+from sandyard.sandboxes.settings.config import Config, resolve_config
+from sandyard.sandboxes.settings.units import checked_duration
 
 Timeout = float | str | None
 

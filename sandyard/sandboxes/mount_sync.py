@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.audit import FILE_CHANGES
-from sandyard.sandboxes.config import Mount
 from sandyard.sandboxes.errors import SandyardError, SandyardWarning
 from sandyard.sandboxes.guest.nesting import innermost, is_within, normalise
+from sandyard.sandboxes.settings.config import Mount
 
 if TYPE_CHECKING:
     from sandyard.sandboxes.session import Session

@@ -11,12 +11,12 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from sandyard.sandboxes import paths, portal
-from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import ConfigError, ProviderError
 from sandyard.sandboxes.guest.files import Files
 from sandyard.sandboxes.guest.nesting import innermost
 from sandyard.sandboxes.guest.tree import Tree
 from sandyard.sandboxes.session import FILE_PATIENCE_SECONDS, Session
+from sandyard.sandboxes.settings.config import Config, Mount
 
 THREAD_PLACEHOLDER = "{thread_id}"
 _USE_A_SUBFOLDER = 'Mount a subfolder instead, such as "./data", or copy files in with upload()'

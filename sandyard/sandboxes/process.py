@@ -14,8 +14,8 @@ from sandyard.sandboxes.errors import ConfigError, SandboxLostError, WaitTimeout
 from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.results import Chunk, Result
 from sandyard.sandboxes.session import Session
+from sandyard.sandboxes.settings.units import checked_duration
 from sandyard.sandboxes.transcript import Transcript
-from sandyard.sandboxes.units import checked_duration
 
 _UNREAD_BYTES = 256 << 10
 _UNREAD_BYTES_ONCE_STOPPED = 8 << 20  # more than can be on its way from a process that no longer runs

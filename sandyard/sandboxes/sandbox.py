@@ -12,7 +12,6 @@ from sandyard.sandboxes import portal, transfer
 from sandyard.sandboxes.channel import NOTHING
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.commands import Command, Input, describe, run_command
-from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.launch import launch
 from sandyard.sandboxes.persistence import named, snapshots
 from sandyard.sandboxes.persistence.snapshots import Snapshot
@@ -20,7 +19,8 @@ from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.process import Process, checked_size
 from sandyard.sandboxes.results import Chunk, Result
 from sandyard.sandboxes.session import RemotePath, Session, once
-from sandyard.sandboxes.units import checked_duration, parse_size
+from sandyard.sandboxes.settings.config import Config, resolve_config
+from sandyard.sandboxes.settings.units import checked_duration, parse_size
 
 if TYPE_CHECKING:
     from sandyard.sandboxes.network.forward import Forwarder

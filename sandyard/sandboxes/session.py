@@ -17,11 +17,11 @@ from pydantic import TypeAdapter
 from sandyard.sandboxes import exiting, portal
 from sandyard.sandboxes.audit import Trail
 from sandyard.sandboxes.channel import NOTHING, Channel, OnData
-from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.errors import SandboxLostError, SandyardError
 from sandyard.sandboxes.guest.frames import FILE_WORKERS, WIDE_WINDOW, WINDOW
 from sandyard.sandboxes.mount_sync import CopyingSync, MountSync
 from sandyard.sandboxes.providers.base import Enforcement, Instance
+from sandyard.sandboxes.settings.config import Config, Mount
 
 if TYPE_CHECKING:
     from sandyard.sandboxes.network.secrets import Vault

@@ -16,7 +16,7 @@ from sandyard.agent import RelativePathsMiddleware, create_sandbox_agent
 from sandyard.agent.conversations.api import Conversations
 from sandyard.agent.models import load_model
 from sandyard.backends import create_backend
-from sandyard.sandboxes.agent_settings import AgentSettings
+from sandyard.sandboxes.settings.agent import AgentSettings
 
 pytestmark = pytest.mark.local
 

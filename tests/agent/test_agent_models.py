@@ -7,7 +7,7 @@ from stand_ins.model import KEY, KEY_VARIABLE, last_result
 from sandyard import Config, ConfigError
 from sandyard.agent import create_sandbox_agent
 from sandyard.agent.models import load_model
-from sandyard.sandboxes.agent_settings import AgentSettings
+from sandyard.sandboxes.settings.agent import AgentSettings
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,8 @@ from sandyard.agent.memory import memory_backend
 from sandyard.agent.storage import open_storage
 from sandyard.cli.conversations import app
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.agent_settings import AgentSettings
 from sandyard.sandboxes.persistence import named, snapshots
+from sandyard.sandboxes.settings.agent import AgentSettings
 
 pytestmark = pytest.mark.local
 

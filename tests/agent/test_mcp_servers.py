@@ -13,7 +13,7 @@ from stand_ins.model import call
 from sandyard import Config, ConfigError, SandyardWarning
 from sandyard.agent import create_sandbox_agent
 from sandyard.agent.tools import mcp
-from sandyard.sandboxes.agent_settings import McpServer
+from sandyard.sandboxes.settings.agent import McpServer
 
 LIBRARY = {"command": sys.executable, "args": [str(Path(__file__).with_name("mcp_library.py"))]}
 PATIENT = {"start_timeout": 120}

@@ -244,8 +244,10 @@ def test_too_many_files_stay_in_the_sandbox(pair, monkeypatch):
 
 
 def test_later_process_carries_on_from_the_stored_baseline(pair):
+    expires = time.time() + 1000
+
     def join():
-        pair.mirror = Mirror(pair, pair.mounts, ledger.Ledger("feed", time.time() + 1000))
+        pair.mirror = Mirror(pair, pair.mounts, ledger.Ledger("feed", expires))
 
     join()
     pair.given({os.fsdecode(b"\xff"): "deleted inside", "b": "deleted outside"})

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandyard import Config, ConfigError, Limits, Mount
-from sandyard.sandboxes.config import resolve_config
-from sandyard.sandboxes.units import format_size, parse_duration, parse_size
+from sandyard.sandboxes.settings.config import resolve_config
+from sandyard.sandboxes.settings.units import format_size, parse_duration, parse_size
 
 MIB = 1 << 20
 SECRET = "hunter2"
@@ -105,6 +105,7 @@ def test_files_as_windows_saves_them(toml, project):
         ("limits = 3", "limits", "must be a table"),
         ('image = "a"\nImage = "b"', "Image", "Keep one"),
         ('provider = "dokcer"', "provider", "Did you mean 'docker'?"),
+        ('provider = "auto."', "provider", "Did you mean 'auto'?"),
         ('providers.docker.runtme = "runsc"', "providers.docker.runtme", "Did you mean 'runtime'?"),
         ('setup = "make"', "setup", "must be a list"),
         ('workdir = "src"', "workdir", "absolute path"),

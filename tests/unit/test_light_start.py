@@ -35,7 +35,7 @@ def test_a_guest_serves_commands_and_files_without_the_slow_modules(tmp_path):
 def test_loading_no_settings_loads_no_reader_of_them_and_no_sdk(tmp_path):
     program = "import os, sandyard; os.environ.clear(); sandyard.Config.load()"
     loaded = loaded_by(program, folder=tmp_path)
-    assert "sandyard.sandboxes.config_sources" in loaded
+    assert "sandyard.sandboxes.settings.sources" in loaded
     assert loaded.isdisjoint({"docker", "dotenv", "langchain_core", "pydantic_settings", "rich", "tenacity", "tomllib"})
 
 

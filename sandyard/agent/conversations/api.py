@@ -13,9 +13,9 @@ from sandyard.agent.conversations.recording import KEPT_DAYS, KEPT_TURNS, latest
 from sandyard.agent.scope import destroy_forks
 from sandyard.agent.storage import Storage
 from sandyard.sandboxes import portal, state
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, SandyardError
 from sandyard.sandboxes.persistence import snapshots, threads
+from sandyard.sandboxes.settings.config import Config
 
 _MAX_NAME = 128
 

@@ -14,9 +14,9 @@ from sandyard.agent.conversations import catalog, history
 from sandyard.agent.scope import is_lasting
 from sandyard.backends.scopes import running_thread
 from sandyard.sandboxes import portal, state
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarning
 from sandyard.sandboxes.persistence.threads import ThreadSandbox
+from sandyard.sandboxes.settings.config import Config
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from langgraph.errors import GraphRecursionError
 
 from sandyard.agent.middleware.base import AsyncCallModel, AsyncCallTool, CallModel, CallTool, ToolResult, failed_call
 from sandyard.backends.scopes import running_thread
-from sandyard.sandboxes.agent_settings import AgentSettings
+from sandyard.sandboxes.settings.agent import AgentSettings
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from langchain_core.messages import SystemMessage
 
 from sandyard.agent.middleware.base import Shaping
 from sandyard.sandboxes import description
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.persistence.named import DEFAULT_TTL
+from sandyard.sandboxes.settings.config import Config
 
 # Under this heading deepagents says that commands run in the host's shell, whenever a backend has a route.
 _HOST_SHELL_HEADING = "## Shell paths vs. virtual paths"

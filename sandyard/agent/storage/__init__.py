@@ -8,8 +8,8 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore
 
 from sandyard.agent.storage import sqlite
-from sandyard.sandboxes.agent_settings import AgentSettings
 from sandyard.sandboxes.errors import ConfigError, needing_extra
+from sandyard.sandboxes.settings.agent import AgentSettings
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from sandyard.backends.tools import FAILURES, explain
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.errors import ConfigError
-from sandyard.sandboxes.section import suggest
+from sandyard.sandboxes.settings.section import suggest
 
 
 def as_tool(method: Callable[..., Coroutine[Any, Any, str]]) -> BaseTool:

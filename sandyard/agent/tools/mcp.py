@@ -12,8 +12,8 @@ from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool, ToolException
 
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.agent_settings import McpServer
 from sandyard.sandboxes.errors import ConfigError, SandyardError, SandyardWarning, needing_extra
+from sandyard.sandboxes.settings.agent import McpServer
 
 if TYPE_CHECKING:
     from mcp.types import Prompt

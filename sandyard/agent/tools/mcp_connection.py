@@ -21,9 +21,9 @@ from mcp import ClientSession, McpError, StdioServerParameters, stdio_client, ty
 from pydantic import AnyUrl
 
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.agent_settings import McpServer
-from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import ConfigError, SandyardError
+from sandyard.sandboxes.settings.agent import McpServer
+from sandyard.sandboxes.settings.sources import read_variable
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from types import ModuleType
 
 from langchain_core.tools import BaseTool
 
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER, _way_to, lies_in
+from sandyard.sandboxes.settings.config import Config
 
 
 def load_tools(config: Config) -> list[BaseTool]:

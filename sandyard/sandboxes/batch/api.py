@@ -9,8 +9,8 @@ from typing import Any
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.batch.results import Outcome
-from sandyard.sandboxes.config import Config, resolve_config
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.settings.config import Config, resolve_config
 
 Tasks = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 

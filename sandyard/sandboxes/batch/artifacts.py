@@ -12,11 +12,11 @@ from pathlib import Path
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.batch.results import TaskId
 from sandyard.sandboxes.batch.tasks import Task
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import SandyardError
 from sandyard.sandboxes.mounts import require_out_of_reach
 from sandyard.sandboxes.sandbox import Sandbox
-from sandyard.sandboxes.units import format_size
+from sandyard.sandboxes.settings.config import Config
+from sandyard.sandboxes.settings.units import format_size
 
 MAX_TASK_BYTES = 256 * 1024**2
 

@@ -9,7 +9,7 @@ from typing import Any
 from sandyard.sandboxes.batch.execution import Executor
 from sandyard.sandboxes.batch.results import Outcome
 from sandyard.sandboxes.batch.tasks import Task
-from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.settings.config import Config
 
 
 async def run_tasks(

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sandyard.sandboxes.batch.tasks import MAX_LINE_BYTES, Task, parse_line, parse_task
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.mounts import require_out_of_reach
+from sandyard.sandboxes.settings.config import Config
 
 
 def require_trusted(path: Path, config: Config) -> None:

@@ -13,8 +13,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from sandyard.sandboxes.batch.results import TaskId
-from sandyard.sandboxes.config import Limits
-from sandyard.sandboxes.units import format_size, parse_duration
+from sandyard.sandboxes.settings.config import Limits
+from sandyard.sandboxes.settings.units import format_size, parse_duration
 
 MAX_LINE_BYTES = 16 * 1024**2
 MAX_COLLECTED_NAMES = 100

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.channel import Channel
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import SandyardError
 from sandyard.sandboxes.guest.frames import MAX_TUNNELS
 from sandyard.sandboxes.network.hosts import HostPattern
 from sandyard.sandboxes.network.tunnels import Tunnel
+from sandyard.sandboxes.settings.config import Config
 
 if TYPE_CHECKING:
     from sandyard.sandboxes.session import Session

@@ -10,12 +10,12 @@ from typing import NamedTuple, Protocol
 import h11
 
 from sandyard.sandboxes.audit import Trail
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.guest.frames import MAX_TUNNELS
 from sandyard.sandboxes.network.gate import Connector, Gate, Refusal, Resolver, connect, resolve
 from sandyard.sandboxes.network.hosts import Hosts, Target
 from sandyard.sandboxes.network.peer import MAX_HEADERS, Peer, splice
 from sandyard.sandboxes.network.relay import Headers, onward_headers, relay
+from sandyard.sandboxes.settings.config import Config
 
 MAX_CONNECTIONS = MAX_TUNNELS
 HEADERS_TIMEOUT = 30.0

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 import certifi
 
 from sandyard.sandboxes import state
-from sandyard.sandboxes.config import Config, Secret
-from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.guest import trust
 from sandyard.sandboxes.network.authority import Authority
 from sandyard.sandboxes.network.hosts import HostPattern, Hosts
 from sandyard.sandboxes.network.relay import Headers
+from sandyard.sandboxes.settings.config import Config, Secret
+from sandyard.sandboxes.settings.sources import read_variable
 
 MAX_VALUE = 16 << 10
 MAX_USES = 16  # of one secret in one request, which could otherwise grow by a value for each placeholder that fits

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sandyard.sandboxes import state
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ProviderUnavailableError, SandyardError, SandyardWarning
 from sandyard.sandboxes.persistence import named, snapshots, threads
 from sandyard.sandboxes.providers.base import Listing
 from sandyard.sandboxes.providers.registry import load_provider
+from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.sync import ledger
 
 

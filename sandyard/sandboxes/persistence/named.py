@@ -13,13 +13,13 @@ from pydantic import Field, PrivateAttr
 
 from sandyard.sandboxes import bootstrap, portal, state
 from sandyard.sandboxes.audit import Trail
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError
 from sandyard.sandboxes.launch import closed_on_failure, launch, open_vault
 from sandyard.sandboxes.persistence.snapshots import Snapshot
 from sandyard.sandboxes.providers.base import Instance, Provider
 from sandyard.sandboxes.providers.registry import load_provider, provider_class, without_keys
 from sandyard.sandboxes.session import Session
+from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.sync import ledger
 
 DEFAULT_TTL = 86400.0

@@ -20,11 +20,11 @@ from pathlib import Path
 
 from sandyard.sandboxes import portal, state
 from sandyard.sandboxes.channel import NOTHING
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError, ProviderError
 from sandyard.sandboxes.guest.frames import MAX_CHUNK
 from sandyard.sandboxes.pumps import ReadAhead, WriteBehind
 from sandyard.sandboxes.session import Session
+from sandyard.sandboxes.settings.config import Config
 
 _ID = re.compile(r"[a-z0-9-]{1,64}")
 _HEADERS = 1 << 29  # allowed on top of twice the disk limit, for the archive's own headers

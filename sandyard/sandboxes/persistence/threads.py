@@ -13,7 +13,6 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from sandyard.sandboxes import portal, state
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.description import describe_loss
 from sandyard.sandboxes.errors import ConfigError, SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.launch import retried
@@ -21,6 +20,7 @@ from sandyard.sandboxes.mounts import THREAD_PLACEHOLDER, lies_in
 from sandyard.sandboxes.persistence import named, snapshots
 from sandyard.sandboxes.providers.registry import without_keys
 from sandyard.sandboxes.session import Session
+from sandyard.sandboxes.settings.config import Config
 
 CLOSED = "The backend is closed"
 

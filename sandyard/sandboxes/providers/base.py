@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from sandyard.sandboxes import bootstrap
-from sandyard.sandboxes.errors import ProviderError
+from sandyard.sandboxes.errors import ProviderError, printable
 from sandyard.sandboxes.owner import Owner
-from sandyard.sandboxes.section import Section, explained
+from sandyard.sandboxes.settings.section import Section, explained
 
 if TYPE_CHECKING:
-    from sandyard.sandboxes.config import Config, Mount
+    from sandyard.sandboxes.settings.config import Config, Mount
 
 Enforcement = Mapping[str, Literal["hard", "watched", "none"]]
 
@@ -108,7 +108,7 @@ class Instance(ABC):
     def last_words(self) -> str:
         """The end of what the guest command wrote to stderr, with nothing in it that a terminal would act on."""
         text = self._stderr.decode(errors="replace").strip()
-        return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+        return "\n".join(map(printable, text.split("\n")))
 
     async def wait_until_ready(self) -> bool:
         """Whether the guest command came up. If not, or on a cancellation, the instance is destroyed."""

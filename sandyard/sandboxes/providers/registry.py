@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from sandyard.sandboxes.errors import ConfigError, ProviderError, ProviderUnavailableError
 from sandyard.sandboxes.providers.base import Provider
-from sandyard.sandboxes.section import suggest
+from sandyard.sandboxes.settings.section import suggest
 
 if TYPE_CHECKING:
-    from sandyard.sandboxes.config import Config
+    from sandyard.sandboxes.settings.config import Config
 
 T = TypeVar("T")
 
@@ -35,11 +35,11 @@ def load_provider(name: str, config: Config) -> Provider:
     return provider_class(name)(config)
 
 
-def require_provider(spelling: str) -> str:
-    """Return the provider's name as it is registered."""
+def require_provider(spelling: str, *others: str) -> str:
+    """Return the provider's name as it is registered, or one of the `others` that are admitted in its place."""
     name = spelling.strip().lower()
-    if name not in _BUILT_IN and name not in _third_party():
-        raise ConfigError(f"there is no provider {spelling!r}. {suggest(name, provider_names())}")
+    if name not in (*others, *_BUILT_IN) and name not in _third_party():
+        raise ConfigError(f"there is no provider {spelling!r}. {suggest(name, [*others, *provider_names()])}")
     return name
 
 

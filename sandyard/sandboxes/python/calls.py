@@ -19,8 +19,8 @@ from sandyard.sandboxes.python import program
 from sandyard.sandboxes.python.program import INTERRUPT, LENGTH, MAX_FIGURE_BYTES, MAX_FIGURES
 from sandyard.sandboxes.results import Result
 from sandyard.sandboxes.session import Session
+from sandyard.sandboxes.settings.units import checked_duration
 from sandyard.sandboxes.transcript import Exit, Transcript
-from sandyard.sandboxes.units import checked_duration
 
 MAX_VALUE = 100_000  # characters
 MAX_CODE = 1 << 20  # characters

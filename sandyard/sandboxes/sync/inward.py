@@ -14,11 +14,11 @@ from sandyard.sandboxes.guest.place import failure
 from sandyard.sandboxes.guest.sync_entries import TOO_LARGE, UNREADABLE
 from sandyard.sandboxes.guest.sync_folder import DONE, NOT_EMPTY, OUTDATED
 from sandyard.sandboxes.pumps import ReadAhead
+from sandyard.sandboxes.settings.units import format_size
 from sandyard.sandboxes.sync.ledger import Baseline
 from sandyard.sandboxes.sync.merge import Change, differences, in_order
 from sandyard.sandboxes.sync.side import Side
 from sandyard.sandboxes.sync.steps import Check, Parties, off_loop, updated, wanted
-from sandyard.sandboxes.units import format_size
 
 Plans = dict[Side, list[Change]]
 

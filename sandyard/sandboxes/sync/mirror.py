@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 from sandyard.sandboxes import portal
-from sandyard.sandboxes.config import Mount
-from sandyard.sandboxes.errors import ProviderError
+from sandyard.sandboxes.errors import ProviderError, printable
+from sandyard.sandboxes.settings.config import Mount
 from sandyard.sandboxes.sync import inward, outward
 from sandyard.sandboxes.sync.ledger import Baseline, Ledger
 from sandyard.sandboxes.sync.notices import Notices
@@ -95,4 +95,4 @@ class Mirror:
 
 def _reason(error: OSError) -> str:
     """The words may be the sandbox's."""
-    return "".join(letter if letter.isprintable() else "?" for letter in error.strerror or str(error))
+    return printable(error.strerror or str(error))

@@ -15,12 +15,12 @@ from sandyard.sandboxes.guest.frames import MAX_CHUNK
 from sandyard.sandboxes.guest.place import failure
 from sandyard.sandboxes.guest.sync_entries import MAX_PATHS, TOO_LARGE, UNREADABLE, is_folder, size_of
 from sandyard.sandboxes.guest.sync_folder import DONE, NOT_EMPTY, OUTDATED
+from sandyard.sandboxes.settings.units import format_size
 from sandyard.sandboxes.sync.ledger import Baseline
 from sandyard.sandboxes.sync.merge import Change, Entries, Merge, differences, lineage
 from sandyard.sandboxes.sync.reports import MAX_LISTING, REPORTS, Report, read_entries
 from sandyard.sandboxes.sync.side import Side
 from sandyard.sandboxes.sync.steps import Check, Parties, off_loop, updated, wanted
-from sandyard.sandboxes.units import format_size
 
 _CONFLICT = "Changed both on the host and in the sandbox. The host's version keeps the name; the sandbox's is saved"
 _NOT_DELETED = "Not deleted on the host until all other files have come out"

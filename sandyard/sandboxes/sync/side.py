@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from sandyard.sandboxes.config import Mount
 from sandyard.sandboxes.guest.place import failure
 from sandyard.sandboxes.guest.sync_entries import Exclusions, is_opaque, mode_of, with_mode
 from sandyard.sandboxes.guest.sync_folder import Folder
 from sandyard.sandboxes.guest.tree import Tree
+from sandyard.sandboxes.settings.config import Mount
 
 
 class Side:

@@ -10,7 +10,6 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from sandyard.sandboxes import bootstrap, portal
-from sandyard.sandboxes.config_sources import read_variable
 from sandyard.sandboxes.errors import FinalError, ProviderError
 from sandyard.sandboxes.limits import watching_early
 from sandyard.sandboxes.owner import Owner
@@ -19,7 +18,8 @@ from sandyard.sandboxes.providers.cloud.accounts import sign_in
 from sandyard.sandboxes.providers.cloud.calls import ATTEMPTS, Caller, GoneError
 from sandyard.sandboxes.providers.cloud.instance import BRIEF_SECONDS, CloudInstance, destroy_machine, seconds_until
 from sandyard.sandboxes.providers.cloud.vendor import SMALLEST_MEMORY, Machine, Order
-from sandyard.sandboxes.values import Duration, Text
+from sandyard.sandboxes.settings.sources import read_variable
+from sandyard.sandboxes.settings.values import Duration, Text
 
 _OURS = {"sandyard": "1"}
 _ID, _OWNER, _EXPIRES = "sandyard_id", "sandyard_owner", "sandyard_expires"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import ClassVar
 
-from sandyard.sandboxes.config import Config
+from sandyard.sandboxes.settings.config import Config
 
 SMALLEST_MEMORY = 128 << 20
 """No machine is smaller. A lower limit is watched by the guest."""

@@ -8,10 +8,10 @@ from contextlib import suppress
 from daytona import AsyncDaytona, DaytonaConfig
 from daytona import v2 as sdk
 
-from sandyard.sandboxes.config import Limits
 from sandyard.sandboxes.providers.base import DEFAULT_IMAGE
 from sandyard.sandboxes.providers.cloud.vendor import SMALLEST_MEMORY, Account, Failure, Machine, Order, Pipe
 from sandyard.sandboxes.providers.daytona import DaytonaProvider
+from sandyard.sandboxes.settings.config import Limits
 
 _IMAGE_ID_PREFIX = "img_"
 _SMALLEST_DISK_MIB = 10 << 10

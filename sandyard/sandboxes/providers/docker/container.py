@@ -6,10 +6,10 @@ from typing import Any
 
 from docker.types import DeviceRequest
 
-from sandyard.sandboxes.config import Config, Mount
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Enforcement, Listing, Plan
 from sandyard.sandboxes.providers.docker.engine import Engine
+from sandyard.sandboxes.settings.config import Config, Mount
 
 ID_LABEL = "sandyard.id"
 OWNER_LABEL = "sandyard.owner"

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt
 
 from sandyard.sandboxes.providers.base import Provider
-from sandyard.sandboxes.section import Section
-from sandyard.sandboxes.values import Duration, Size
+from sandyard.sandboxes.settings.section import Section
+from sandyard.sandboxes.settings.values import Duration, Size
 
 
 class Toleration(Section):

@@ -6,12 +6,12 @@ import asyncio
 import secrets
 from typing import TYPE_CHECKING
 
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import FinalError
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Plan
 from sandyard.sandboxes.providers.kubernetes import lifecycle, pod, programs, status
 from sandyard.sandboxes.providers.kubernetes.options import KubernetesOptions
+from sandyard.sandboxes.settings.config import Config
 
 if TYPE_CHECKING:
     from sandyard.sandboxes.providers.kubernetes.cluster import Cluster

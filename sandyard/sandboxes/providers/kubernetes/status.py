@@ -1,5 +1,6 @@
 """Reads a pod as the cluster reports it: whether it runs, why it cannot start, and why it ended."""
 
+from sandyard.sandboxes.errors import printable
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Listing
 from sandyard.sandboxes.providers.kubernetes.pod import EXPIRES_LABEL, ID_LABEL, OWNER_LABEL, SANDBOX, Json
@@ -61,7 +62,7 @@ def ending(pod: Json) -> str | None:
 def words(report: Json) -> str:
     """A reason and its message, with nothing that a terminal would act on: a sandbox can write its own last message."""
     text = ": ".join(filter(None, (report.get("reason"), report.get("message"))))
-    return "".join(letter if letter.isprintable() else "?" for letter in " ".join(text.split())[:1000]).rstrip(".")
+    return printable(" ".join(text.split())[:1000]).rstrip(".")
 
 
 def _states(pod: Json, kind: str) -> dict[str, Json]:

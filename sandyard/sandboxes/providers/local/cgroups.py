@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from sandyard.sandboxes.config import Limits
 from sandyard.sandboxes.errors import ProviderError
 from sandyard.sandboxes.owner import Owner
 from sandyard.sandboxes.providers.base import Plan
+from sandyard.sandboxes.settings.config import Limits
 
 _CONTROLLERS = ("memory", "pids", "cpu")
 _PREFIX = "sandyard-"

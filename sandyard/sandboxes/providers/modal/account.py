@@ -12,10 +12,10 @@ from modal.config import config as modal_settings
 from modal.container_process import ContainerProcess
 from modal.stream_type import StreamType
 
-from sandyard.sandboxes.config import Config
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.providers.base import DEFAULT_IMAGE
 from sandyard.sandboxes.providers.cloud.vendor import SMALLEST_MEMORY, Account, Failure, Machine, Order, Pipe
+from sandyard.sandboxes.settings.config import Config
 
 _APP = "sandyard"
 _MIN_SECONDS, _MAX_SECONDS = 10, 86400

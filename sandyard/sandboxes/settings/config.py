@@ -1,4 +1,4 @@
-"""The settings of a sandbox. `config_sources` reads them from files and the environment."""
+"""The settings of a sandbox. `sources` reads them from files and the environment."""
 
 import os
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ from pydantic import (
     model_validator,
 )
 
-from sandyard.sandboxes.agent_settings import AgentSettings
 from sandyard.sandboxes.guest.nesting import is_within
 from sandyard.sandboxes.network.hosts import Pattern
 from sandyard.sandboxes.providers.registry import provider_class, require_provider
-from sandyard.sandboxes.section import Section, explained
-from sandyard.sandboxes.units import format_size
-from sandyard.sandboxes.values import Duration, HostPath, SandboxPath, Size, Text, Variables
+from sandyard.sandboxes.settings.agent import AgentSettings
+from sandyard.sandboxes.settings.section import Section, explained
+from sandyard.sandboxes.settings.units import format_size
+from sandyard.sandboxes.settings.values import Duration, HostPath, SandboxPath, Size, Text, Variables
 
 _MIN_MEMORY = 32 << 20
 _MAX_PATTERN = 1024
@@ -156,7 +156,7 @@ class Config(Section):
 
         The file is `path`, or `SANDYARD_CONFIG`, or `sandyard.toml` in the current folder if there is one.
         """
-        from sandyard.sandboxes.config_sources import read_layers
+        from sandyard.sandboxes.settings.sources import read_layers
 
         file, layers = read_layers(cls, path)
         config = cls()
@@ -191,7 +191,7 @@ class Config(Section):
     @field_validator("provider")
     @classmethod
     def _known_provider(cls, name: str) -> str:
-        return "auto" if name.strip().lower() == "auto" else require_provider(name)
+        return require_provider(name, "auto")
 
     @field_validator("providers")
     @classmethod

@@ -33,7 +33,7 @@ def read_layers(settings: type[BaseModel], path: str | os.PathLike[str] | None) 
     layers = [Layer(str(file), file.parent, _read_toml(file))] if named or file.exists() else []
     for origin, variables in ((str(paths.dotenv_file()), dotenv), ("environment", os.environ)):
         if ours := {name: value for name, value in variables.items() if value and _is_setting(name)}:
-            from sandyard.sandboxes.config_variables import read_fields
+            from sandyard.sandboxes.settings.variables import read_fields
 
             layers.append(Layer(f"{origin} ({_PREFIX}*)", Path.cwd(), read_fields(settings, origin, ours)))
     return file, layers

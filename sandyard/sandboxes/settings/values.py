@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from sandyard.sandboxes.guest.nesting import normalise
-from sandyard.sandboxes.units import parse_duration, parse_size
+from sandyard.sandboxes.settings.units import parse_duration, parse_size
 
 
 def _without_nul(text: str) -> str:

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, StringConstraints, field_validator, model_validator
 
-from sandyard.sandboxes.section import Section
-from sandyard.sandboxes.values import Duration, HostPath, Text, Variables
+from sandyard.sandboxes.settings.section import Section
+from sandyard.sandboxes.settings.values import Duration, HostPath, Text, Variables
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
