@@ -4,15 +4,20 @@ The public interface is what `__all__` lists here, in `sandyard.backends`, `sand
 and, for those who write a provider, in `sandyard.sandboxes.providers` and its `cloud`. Every other name may change.
 """
 
-from sandyard.sandboxes.batch.api import arun_batch, run_batch
-from sandyard.sandboxes.batch.results import Outcome
+import importlib
+from typing import TYPE_CHECKING
+
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostError, SandyardError, SandyardWarning
-from sandyard.sandboxes.manager import SandboxManager
-from sandyard.sandboxes.persistence.snapshots import Snapshot
-from sandyard.sandboxes.process import Process
-from sandyard.sandboxes.results import Chunk, Result
-from sandyard.sandboxes.sandbox import Sandbox
-from sandyard.sandboxes.settings.config import Config, Limits, Mount
+
+if TYPE_CHECKING:
+    from sandyard.sandboxes.batch.api import arun_batch, run_batch
+    from sandyard.sandboxes.batch.results import Outcome
+    from sandyard.sandboxes.manager import SandboxManager
+    from sandyard.sandboxes.persistence.snapshots import Snapshot
+    from sandyard.sandboxes.process import Process
+    from sandyard.sandboxes.results import Chunk, Result
+    from sandyard.sandboxes.sandbox import Sandbox
+    from sandyard.sandboxes.settings.config import Config, Limits, Mount
 
 __version__ = "0.1.0"
 
@@ -36,3 +41,29 @@ __all__ = [
     "arun_batch",
     "run_batch",
 ]
+
+# Each is imported at its first use, so that a short program loads only what it needs.
+_MODULES = {
+    "Chunk": "results",
+    "Config": "settings.config",
+    "Limits": "settings.config",
+    "Mount": "settings.config",
+    "Outcome": "batch.results",
+    "Process": "process",
+    "Result": "results",
+    "Sandbox": "sandbox",
+    "SandboxManager": "manager",
+    "Snapshot": "persistence.snapshots",
+    "arun_batch": "batch.api",
+    "run_batch": "batch.api",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.sandboxes.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -3,10 +3,13 @@
 Only the chosen subcommand is loaded, so that none slows the start of another.
 """
 
+import gc as collector
 import importlib
+import os
 import sys
 import warnings
-from gc import freeze
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -45,11 +48,22 @@ def main() -> None:
     fill_closed_streams()
     warnings.showwarning = show_warning
     chosen = [name for name in sys.argv[1:2] if name in _SUBCOMMANDS]
-    for name in chosen or _SUBCOMMANDS:
-        module = importlib.import_module(f"{__name__}.{name}")
-        if hasattr(module, "app"):
-            app.add_typer(module.app, name=name)
-        else:
-            app.command(cls=getattr(module, "Parser", None))(getattr(module, name))
-    freeze()  # What has been loaded lives until the exit, which would otherwise spend a tenth of a short run on it.
+    if set(chosen) <= set(_SANDBOX_COMMANDS):  # Looking for them reads the metadata of every installed package.
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    with _never_collected():
+        for name in chosen or _SUBCOMMANDS:
+            module = importlib.import_module(f"{__name__}.{name}")
+            if hasattr(module, "app"):
+                app.add_typer(module.app, name=name)
+            else:
+                app.command(cls=getattr(module, "Parser", None))(getattr(module, name))
     app(prog_name="sandyard")
+
+
+@contextmanager
+def _never_collected() -> Iterator[None]:
+    """Modules live until the exit, and searching them for garbage would take a tenth of a short run."""
+    collector.disable()
+    yield
+    collector.freeze()
+    collector.enable()

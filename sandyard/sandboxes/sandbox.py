@@ -13,7 +13,7 @@ from sandyard.sandboxes.channel import NOTHING
 from sandyard.sandboxes.closing import Closing
 from sandyard.sandboxes.commands import Command, Input, describe, run_command
 from sandyard.sandboxes.launch import launch
-from sandyard.sandboxes.persistence import named, snapshots
+from sandyard.sandboxes.persistence import snapshots
 from sandyard.sandboxes.persistence.snapshots import Snapshot
 from sandyard.sandboxes.portal import blocking, on_loop
 from sandyard.sandboxes.process import Process, checked_size
@@ -69,7 +69,11 @@ class Sandbox(Closing):
         async def start() -> Self:
             settings = resolve_config(config, fields)
             origin = None if snapshot is None else snapshots.require(snapshot)
-            return cls(await (launch(settings, origin) if name is None else named.create(name, settings, origin)))
+            if name is None:
+                return cls(await launch(settings, origin))
+            from sandyard.sandboxes.persistence import named
+
+            return cls(await named.create(name, settings, origin))
 
         return await portal.arun(start(), undo=cls.adestroy)
 
@@ -84,6 +88,8 @@ class Sandbox(Closing):
     @classmethod
     async def aattach(cls, name: str) -> Self:
         async def attach() -> Self:
+            from sandyard.sandboxes.persistence import named
+
             return cls(await named.attach(name))
 
         return await portal.arun(attach(), undo=cls.aclose)
@@ -230,6 +236,8 @@ class Sandbox(Closing):
         """End the sandbox and all that runs in it, named or not. Like `close`, it can be called again."""
         await self._session.close()
         if self.name:
+            from sandyard.sandboxes.persistence import named
+
             await named.destroy(self.name, self.id, self.config)
 
     run = blocking(arun)

@@ -5,7 +5,6 @@ private mount namespace, under an id map that swaps that user and the folder's o
 belongs to the owner, and nothing on the host changes hands.
 """
 
-import ctypes
 import os
 import struct
 import sys
@@ -93,6 +92,8 @@ def swapping_map(our_map: str, one: int, other: int) -> str:
 
 
 def _call(function: str, *arguments: int | bytes) -> int:
+    import ctypes  # The host imports this module too, for its names alone.
+
     libc = ctypes.CDLL(None, use_errno=True)
     result: int = libc[function](*(ctypes.c_long(value) if isinstance(value, int) else value for value in arguments))
     if result < 0:
