@@ -21,7 +21,7 @@ _widened: dict[str, list[os.stat_result]] = {}  # its true status, once for each
 
 
 def changed_files(
-    layout: Layout, check: Callable[[], None] = lambda: None
+    layout: Layout, check: Callable[[], None] = lambda: None, sealed: SealedFolders | None = None
 ) -> Generator[tuple[str, os.stat_result], None, None]:
     """Yield each path outside the mounts, parents first. Raises `OSError` for a tree too deep to walk.
 
@@ -32,6 +32,9 @@ def changed_files(
     with Widening() as widening:
         while changed or unchanged:
             check()
+            if not changed and sealed and sealed.holds(unchanged[-1]):
+                unchanged.pop()
+                continue
             for path, info in _entries((changed or unchanged).pop()):
                 if path in layout.not_ours:
                     continue
@@ -46,6 +49,39 @@ def changed_files(
                             continue
                 if is_changed:
                     yield path, info
+
+
+class SealedFolders:
+    """The outermost folders in which commands can change nothing at any depth, and which they cannot move.
+
+    That is most of an image. Finding them takes one walk, at the first question, and spares every later one.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._found: set[str] | None = None
+
+    def holds(self, folder: str) -> bool:
+        if self._found is None:
+            root = os.stat("/")
+            keeps_its_entries = root.st_uid != self._layout.uid and root.st_mode & stat.S_ISVTX
+            # On a vendor's machine, other programs could open a folder up later.
+            self._found = set(self._within("/")[1] if IS_INIT and keeps_its_entries else ())
+        return folder in self._found
+
+    def _within(self, folder: str) -> tuple[bool, list[str]]:
+        """Whether all that it holds is sealed, and the outermost folders in it that are."""
+        is_whole, outermost = True, []
+        for path, info in _entries(folder):
+            if path in self._layout.not_ours or stat.S_ISLNK(info.st_mode):
+                continue
+            if info.st_uid == self._layout.uid or info.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                is_whole = False
+            elif stat.S_ISDIR(info.st_mode):
+                is_sealed, inner = self._within(path)
+                outermost += [path] if is_sealed else inner
+                is_whole = is_whole and is_sealed
+        return is_whole, outermost
 
 
 class Widening:

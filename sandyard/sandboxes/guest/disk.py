@@ -7,7 +7,7 @@ import stat
 import time
 
 from . import processes
-from .changes import changed_files
+from .changes import SealedFolders, changed_files
 from .lean import Lock, SimpleQueue, partial, start_new_thread, suppress
 
 TYPE_CHECKING = False
@@ -27,13 +27,14 @@ _MIN_REST = 5.0
 class DiskWatch:
     """Usage is the size of every file outside the mounts that was made or changed since the start.
 
-    Measuring walks the whole tree, so it is put off until the underlying disk, which the host shares, has changed by
+    Measuring walks all that commands could have written, so it is put off until the underlying disk, which the host shares, has changed by
     enough for the limit to be within reach.
     """
 
     def __init__(self, reactor: Reactor, limit: int, layout: Layout, stop: Callback) -> None:
         self._reactor, self._limit, self._stop = reactor, limit, stop
         self._layout = layout
+        self._sealed = SealedFolders(layout)
         self._usage = 0
         self._free = _free_bytes()
         self._churn = 0  # all change of the underlying disk so far, in either direction
@@ -102,7 +103,7 @@ class DiskWatch:
                     linked.add(info.st_ino)
                 if total > up_to:
                     return False
-        except OSError:
+        except (OSError, RecursionError):
             return False  # A tree too deep to walk could hide any amount.
         self._usage, self._churn_when_measured = total, churn
         return True
@@ -115,7 +116,7 @@ class DiskWatch:
 
     def _changed_files(self) -> Iterator[os.stat_result]:
         yield from _deleted_but_open(self._layout)
-        for path, info in changed_files(self._layout):
+        for path, info in changed_files(self._layout, sealed=self._sealed):
             yield _with_current_blocks(path, info)
 
 
