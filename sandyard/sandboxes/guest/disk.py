@@ -27,8 +27,8 @@ _MIN_REST = 5.0
 class DiskWatch:
     """Usage is the size of every file outside the mounts that was made or changed since the start.
 
-    Measuring walks all that commands could have written, so it is put off until the underlying disk, which the host shares, has changed by
-    enough for the limit to be within reach.
+    Measuring walks all that commands could have written, so it is put off until the underlying disk, which the host
+    shares, has changed by enough for the limit to be within reach.
     """
 
     def __init__(self, reactor: Reactor, limit: int, layout: Layout, stop: Callback) -> None:
