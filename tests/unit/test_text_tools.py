@@ -2,6 +2,8 @@
 
 import io
 import re
+import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from sandyard.backends import HostBackend
 from sandyard.backends.tools import MEDIA_SUFFIXES
 from sandyard.sandboxes.guest import search, text
+from sandyard.sandboxes.guest.tree import Tree
 
 BOM = "\ufeff"
 TEXTS = st.lists(st.sampled_from(["a", "b", "ab", "é", " ", "\n", "\n", "\r\n"]), max_size=25).map("".join)
@@ -65,6 +68,14 @@ def test_very_long_line_is_cut_and_the_next_page_follows_it(backend, file):
     [match] = backend.grep("needle").matches
     assert "needle" in match["text"]
     assert len(match["text"]) <= search.MAX_LINE
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_file_that_answers_only_its_first_read_is_read_whole():
+    number = Path("/proc/sys/kernel/pid_max")
+    with Tree("/").locate(str(number)) as place:
+        assert place.read(100) == number.read_bytes()
+        assert place.read(1) is None
 
 
 @settings(max_examples=300)

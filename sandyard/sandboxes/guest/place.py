@@ -81,7 +81,8 @@ class Place:
         try:
             if size > max_size:
                 return None
-            content = os.read(fd, size + 1)
+            # A number in /proc/sys has no size, and answers only the first read.
+            content = os.read(fd, min(size or _BUFFER, max_size) + 1)
             if len(content) != size:  # It is being written, or the kernel makes it up as it is read.
                 with open(fd, "rb", _BUFFER, closefd=False) as file:
                     content += file.read(max_size + 1 - len(content))
