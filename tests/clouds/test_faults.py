@@ -91,6 +91,14 @@ def test_s3_a_machine_that_the_vendor_removes_is_lost(stand_in, configure):
 
 def test_s4_a_vendor_that_goes_silent_gives_an_error_after_the_timeout(stand_in, configure):
     box = Sandbox.start(configure())
-    stand_in.inject("*", "silence")
+    straggler = box.spawn("sleep 1; echo late; sleep 600")
+    stand_in.inject("write", "silence")
+
+    async def run():
+        running = asyncio.create_task(box.arun("true", timeout=1))
+        await anext(aiter(straggler))  # Output that is on its way must not pass for a sign of life.
+        stand_in.inject("*", "silence")
+        await asyncio.wait_for(running, 40)
+
     with pytest.raises(SandboxLostError, match="stopped answering"):
-        asyncio.run(asyncio.wait_for(box.arun("true", timeout=1), 40))
+        asyncio.run(run())

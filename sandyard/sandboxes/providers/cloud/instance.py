@@ -34,7 +34,7 @@ class CloudInstance(Instance):
         self._changed = asyncio.Event()
         self._pipe: Pipe | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._has_ended = self._is_kept = False
+        self._has_ended = self._is_kept = self._is_writing = False
         self._renewing = asyncio.Lock()
         self._unanswered_since = math.inf
 
@@ -150,7 +150,8 @@ class CloudInstance(Instance):
             wait *= 1.5
 
     async def _take(self, text: bytes) -> None:
-        self._unanswered_since = math.inf
+        # What comes in during a write may have left before the vendor fell silent, and the write may never end.
+        self._unanswered_since = time.monotonic() if self._is_writing else math.inf
         if data := self._wire.feed(text):
             self._inbox.put_nowait(data)
         self._notify()
@@ -162,7 +163,9 @@ class CloudInstance(Instance):
             while not (line := self._wire.next_line()):
                 await self._changed.wait()
             self._unanswered_since = min(self._unanswered_since, time.monotonic())
+            self._is_writing = True
             await self._caller.call("reach the sandbox", functools.partial(pipe.write, line), attempts=None)
+            self._is_writing = False
 
     async def _beat(self) -> None:
         while True:
