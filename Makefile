@@ -12,6 +12,8 @@ ROWS =
 ROUNDS =
 PEERS =
 export BASE CONTEXT NAMESPACE IMAGE
+# Otherwise each of the tests' many processes would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -58,8 +60,8 @@ else
 AS_PLAIN_USER := @echo "Skipping the second pass as another user: it needs root on Linux."; :
 endif
 # To save time, `make test` leaves these out of that pass.
-SAME_FOR_ANY_USER := TestLangChain or test_manager_ or test_python_ or \
-	(docker and (test_process_ or test_snapshot_ or test_named_ or test_stress_ or test_s5_ or test_s6_ or test_s7_))
+SAME_FOR_ANY_USER := TestLangChain or test_manager_ or test_python_ or test_process_ or test_snapshot_ or test_stress_ or \
+	test_s5_ or test_s6_ or test_s7_ or (TestConformance and docker and not (test_f or test_l5_ or test_l6_))
 
 .PHONY: bytecode help demo test lint sandbox-test install-test dist bench scale soak images test-images engine-local engine-docker
 # Two package installations at once would fight over one lock.
@@ -110,7 +112,7 @@ images: ## Build sandyard-python and sandyard-data from Debian's packages, or on
 test-images: ## Build those of the tests' images that are missing
 	@images/build.sh --missing python test-busybox test-entrypoint test-postgres test-user
 
-# As an installation would have it. Under PYTHONDONTWRITEBYTECODE, each program that a test starts would compile it all.
+# As an installation would have it, so that no test or benchmark pays for compiling.
 bytecode: $(INSTALLED)
 	@$(BIN)/python -m compileall -q sandyard
 
@@ -119,5 +121,7 @@ engine-local engine-docker: engine-%:
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@scripts/create_venv.sh $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev]' -c constraints.txt
+	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check -e '.[dev]' -c constraints.txt
+	@# pip would do this on one core, and for the packages' own tests too. A file that does not compile is never imported.
+	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib || true
 	@touch $@
