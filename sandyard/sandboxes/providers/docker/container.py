@@ -61,6 +61,9 @@ def describe(engine: Engine, plan: Plan, options: Any, image_id: str, command: l
         host |= {"CpuPeriod": _CPU_PERIOD, "CpuQuota": round(limits.cpus * _CPU_PERIOD)}
     if engine.info.get("PidsLimit") and not gvisor:  # 32 commands at once took it over 2,500 threads of the host.
         host["PidsLimit"] = limits.pids
+    if gvisor and "/tmp" not in plan.mounts:
+        # It would keep an empty /tmp in its own memory, where the watch on the disk sees nothing grow.
+        host["Mounts"].append({"Type": "volume", "Target": "/tmp"})
     if options.runtime:
         host["Runtime"] = options.runtime
     if options.gpus:
