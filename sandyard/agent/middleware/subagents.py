@@ -1,7 +1,8 @@
 """Middleware for delegation: forks for isolated sub-agents, and limits on who has which tool."""
 
 import contextvars
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import Any
 
 from deepagents.middleware.subagents import GENERAL_PURPOSE_SUBAGENT
@@ -33,31 +34,22 @@ class Isolation(AgentMiddleware[Any, Any]):
     def wrap_tool_call(self, request: ToolCallRequest, handler: CallTool) -> ToolResult:
         if not (call := self._isolated_call(request)):
             return handler(request)
-        token, is_paused = isolated_call.set(call), False
-        try:
-            return handler(request)
-        except GraphBubbleUp:
-            is_paused = True
-            raise
-        finally:
-            isolated_call.reset(token)
-            if not is_paused:
-                # In a context of its own, which the run's Ctrl-C does not reach.
-                contextvars.Context().run(portal.run, self._scope.end_fork(running_thread(), call))
+        with ExitStack() as ending:
+            # In a context of its own, which the run's Ctrl-C does not reach.
+            ending.callback(lambda: contextvars.Context().run(portal.run, self._end_fork(call)))
+            with _in_fork(call, on_pause=ending.pop_all):
+                return handler(request)
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncCallTool) -> ToolResult:
         if not (call := self._isolated_call(request)):
             return await handler(request)
-        token, is_paused = isolated_call.set(call), False
-        try:
-            return await handler(request)
-        except GraphBubbleUp:
-            is_paused = True
-            raise
-        finally:
-            isolated_call.reset(token)
-            if not is_paused:
-                await portal.arun(self._scope.end_fork(running_thread(), call))
+        async with AsyncExitStack() as ending:
+            ending.push_async_callback(lambda: portal.arun(self._end_fork(call)))
+            with _in_fork(call, on_pause=ending.pop_all):
+                return await handler(request)
+
+    def _end_fork(self, call: str) -> portal.Work[None]:
+        return self._scope.end_fork(running_thread(), call)
 
     def _isolated_call(self, request: ToolCallRequest) -> str | None:
         """A name for the call that is the same when it is resumed. Some models give all their calls one id."""
@@ -65,6 +57,18 @@ class Isolation(AgentMiddleware[Any, Any]):
         if call["name"] == "task" and call["args"].get("subagent_type") in self._names:
             return f"{request.runtime.config['configurable']['checkpoint_ns']} {request.tool_call['id']}"
         return None
+
+
+@contextmanager
+def _in_fork(call: str, on_pause: Callable[[], object]) -> Iterator[None]:
+    token = isolated_call.set(call)
+    try:
+        yield
+    except GraphBubbleUp:
+        on_pause()
+        raise
+    finally:
+        isolated_call.reset(token)
 
 
 class OnlyTools(Shaping):

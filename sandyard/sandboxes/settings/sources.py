@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from sandyard.sandboxes import paths
 from sandyard.sandboxes.errors import ConfigError
 
-_PREFIX = "SANDYARD_"
+PREFIX = "SANDYARD_"
 _MAX_FILE = 1 << 20
 _OTHER_VARIABLES = ("SANDYARD_CONFIG", "SANDYARD_HOME")
 
@@ -35,7 +35,7 @@ def read_layers(settings: type[BaseModel], path: str | os.PathLike[str] | None) 
         if ours := {name: value for name, value in variables.items() if value and _is_setting(name)}:
             from sandyard.sandboxes.settings.variables import read_fields
 
-            layers.append(Layer(f"{origin} ({_PREFIX}*)", Path.cwd(), read_fields(settings, origin, ours)))
+            layers.append(Layer(f"{origin} ({PREFIX}*)", Path.cwd(), read_fields(settings, origin, ours)))
     return file, layers
 
 
@@ -45,7 +45,7 @@ def read_variable(name: str) -> str:
 
 
 def _is_setting(variable: str) -> bool:
-    return variable.upper().startswith(_PREFIX) and variable not in _OTHER_VARIABLES
+    return variable.upper().startswith(PREFIX) and variable not in _OTHER_VARIABLES
 
 
 def _read_dotenv() -> dict[str, str | None]:

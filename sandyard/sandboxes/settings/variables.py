@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from sandyard.sandboxes.errors import ConfigError
+from sandyard.sandboxes.settings.sources import PREFIX
 
-_PREFIX = "SANDYARD_"
 _TABLES_OF_NAMES = ("env", "mounts", "secrets")
 
 
@@ -19,17 +19,17 @@ def read_fields(settings: type[BaseModel], origin: str, variables: Mapping[str, 
     source.env_vars = {}
     tables = _tables(settings)
     for name, value in variables.items():
-        head, delimiter, rest = name[len(_PREFIX) :].partition("__")
+        head, delimiter, rest = name[len(PREFIX) :].partition("__")
         key = head.lower()
         if key in (tables if delimiter else settings.model_fields):
             source.env_vars[key + delimiter + (rest if key in _TABLES_OF_NAMES else rest.lower())] = value
-        elif meant := _nearest_variable(settings, name[len(_PREFIX) :]):
-            raise ConfigError(f"{origin}: {name}: unknown variable. Did you mean {_PREFIX}{meant}?")
+        elif meant := _nearest_variable(settings, name[len(PREFIX) :]):
+            raise ConfigError(f"{origin}: {name}: unknown variable. Did you mean {PREFIX}{meant}?")
     try:
         return source()
     except SettingsError as error:
         raise ConfigError(
-            f'{origin}: {error}. Write a list as JSON, ["one", "two"], and a key as in {_PREFIX}LIMITS__MEMORY'
+            f'{origin}: {error}. Write a list as JSON, ["one", "two"], and a key as in {PREFIX}LIMITS__MEMORY'
         ) from None
 
 
