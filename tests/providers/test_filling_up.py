@@ -1,5 +1,7 @@
 """Ways of using up memory or disk that outlast the process responsible, and whom they cost."""
 
+import errno
+
 import pytest
 
 from sandyard import Sandbox
@@ -46,3 +48,38 @@ def test_disk_is_watched_in_the_images_own_open_folders(on_docker):
         for step in ["head -c 12M /dev/zero > passing", "rm passing"]:  # Enough change to have it all measured once.
             assert box.run(step).limit is None
         assert box.run("head -c 40M /dev/zero > /run/lock/fill").limit == "disk"
+
+
+@pytest.fixture
+def ballast(tmp_path):
+    """Files on the host. Deleting one for each that a sandbox writes keeps the disk's free space level."""
+    files = [tmp_path / f"ballast{number}" for number in range(40)]
+    for file in files:
+        file.write_bytes(bytes(1 << 20))
+    return files
+
+
+@pytest.mark.docker
+@pytest.mark.parametrize(
+    ("call", "code"),
+    [
+        ("run", "mv /data/* ."),
+        ("python", "import glob, shutil\nfor file in glob.glob('/data/*'): shutil.move(file, '.')"),
+    ],
+    ids=["process_that_ends", "process_that_lives_on"],
+)
+def test_room_that_the_host_frees_does_not_hide_writes(on_docker, ballast, call, code):
+    with Sandbox.start(on_docker, limits={"disk": "32m"}, mounts={"/data": ballast[0].parent}) as box:
+        assert getattr(box, call)(code).limit == "disk"
+
+
+@pytest.mark.docker
+def test_room_that_the_host_frees_does_not_hide_uploads(on_docker, ballast):
+    def move_all(box):
+        for file in ballast:
+            box.upload(file, file.name)
+            file.unlink()
+
+    with Sandbox.start(on_docker, limits={"disk": "32m"}) as box, pytest.raises(OSError, match="space") as refusal:
+        move_all(box)
+    assert refusal.value.errno == errno.ENOSPC

@@ -7,6 +7,7 @@ import stat
 import time
 
 from . import processes
+from .activity import Activity
 from .changes import SealedFolders, changed_files
 from .lean import Lock, SimpleQueue, partial, start_new_thread, suppress
 
@@ -27,51 +28,54 @@ _MIN_REST = 5.0
 class DiskWatch:
     """Usage is the size of every file outside the mounts that was made or changed since the start.
 
-    Measuring walks all that commands could have written, so it is put off until the underlying disk, which the host
-    shares, has changed by enough for the limit to be within reach.
+    Measuring walks all that commands could have written, so it is put off until there has been enough activity for the
+    limit to be within reach.
     """
 
     def __init__(self, reactor: Reactor, limit: int, layout: Layout, stop: Callback) -> None:
         self._reactor, self._limit, self._stop = reactor, limit, stop
         self._layout = layout
         self._sealed = SealedFolders(layout)
-        self._usage = 0
-        self._free = _free_bytes()
-        self._churn = 0  # all change of the underlying disk so far, in either direction
-        self._churn_when_measured = 0
+        self._activity = Activity()
+        self._measured = 0, self._activity.totals()  # One value, so that no thread sees half of a measurement.
         self._routine_due = time.monotonic() + _MIN_REST
         self._measuring = Lock()
         self._requests: SimpleQueue[Callback | None] = SimpleQueue()
         start_new_thread(self._serve, ())
 
     def poll(self) -> None:
-        if self._requests.empty() and self._is_due():
+        # In this order, so that the free space is read during a measurement too.
+        if self._is_due() and self._requests.empty():
             self._requests.put(None)
 
     def settle(self, then: Callback) -> None:
         """Call `then` once it is known whether the limit has been passed."""
-        if self._usage + self._unseen() > self._ceiling():
+        self._activity.add_writes_of_processes()
+        usage, unseen = self._estimate()
+        if usage + unseen > self._ceiling(usage):
             self._requests.put(then)
         else:
             then()
 
     def admit(self, size: int) -> bool:
-        if self._usage + self._unseen() + size > self._limit:
+        if sum(self._estimate()) + size > self._limit:
             self._measure()
-        return self._usage + size <= self._limit
+        has_room = self._measured[0] + size <= self._limit
+        if has_room:
+            self._activity.add_own_write(size)
+        return has_room
 
     def _is_due(self) -> bool:
-        unseen = self._unseen()
-        return self._usage + unseen > self._ceiling() or (unseen > 0 and time.monotonic() > self._routine_due)
+        usage, unseen = self._estimate()
+        return usage + unseen > self._ceiling(usage) or (unseen > 0 and time.monotonic() > self._routine_due)
 
-    def _unseen(self) -> int:
-        free = _free_bytes()
-        self._churn += abs(free - self._free)
-        self._free = free
-        return self._churn - self._churn_when_measured
+    def _estimate(self) -> tuple[int, int]:
+        """The usage as last measured, and how much it can have grown since."""
+        usage, activity = self._measured
+        return usage, self._activity.growth_since(activity)
 
-    def _ceiling(self) -> int:
-        return self._limit if self._usage <= self._limit else self._usage + _SLACK
+    def _ceiling(self, usage: int) -> int:
+        return self._limit if usage <= self._limit else usage + _SLACK
 
     def _serve(self) -> None:
         while True:
@@ -84,7 +88,7 @@ class DiskWatch:
     def _measure(self) -> None:
         with self._measuring:
             started = time.monotonic()
-            if not self._count(up_to=self._ceiling()):
+            if not self._count(up_to=self._ceiling(self._measured[0])):
                 self._stop_writers()
                 if not self._count(up_to=2 * self._limit + _RUNAWAY):
                     processes.end_sandbox("it went far past its disk limit, or nested folders too deep to be measured")
@@ -92,20 +96,21 @@ class DiskWatch:
 
     def _count(self, up_to: int) -> bool:
         """Record the usage, unless it is more than `up_to`."""
-        self._unseen()
-        churn, total = self._churn, 0
+        self._activity.add_writes_of_processes()
+        activity, total = self._activity.totals(), 0
         linked = set()
         try:
             for info in self._changed_files():
-                if info.st_ino not in linked:
+                identity = info.st_dev, info.st_ino
+                if identity not in linked:
                     total += max(info.st_blocks * 512, _BLOCK)
                 if info.st_nlink != 1:
-                    linked.add(info.st_ino)
+                    linked.add(identity)
                 if total > up_to:
                     return False
         except (OSError, RecursionError):
             return False  # A tree too deep to walk could hide any amount.
-        self._usage, self._churn_when_measured = total, churn
+        self._measured = total, activity
         return True
 
     def _stop_writers(self) -> None:
@@ -137,8 +142,3 @@ def _deleted_but_open(layout: Layout) -> Iterator[os.stat_result]:
                 info = os.stat(f"/proc/{pid}/fd/{fd}")
                 if info.st_nlink == 0 and info.st_dev in devices:
                     yield info
-
-
-def _free_bytes() -> int:
-    disk = os.statvfs("/")
-    return disk.f_bfree * disk.f_frsize
