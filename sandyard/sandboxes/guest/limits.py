@@ -117,11 +117,11 @@ class Limits:
 
     def evict_hoarder(self) -> bool:
         """Kill the leftovers of a finished command if they hold much of the pids limit, as a fork bomb's do."""
-        for mark, count in list(_tasks_by_mark().items())[:1]:
-            if mark not in self.running and count >= self.pids // 3:
-                self._reaper.kill_marked({mark})
-                return True
-        return False
+        mark, count = processes.largest(_tasks_by_mark())
+        if mark in self.running or count < self.pids // 3:
+            return False
+        self._reaper.kill_marked({mark})
+        return True
 
     def _poll(self) -> None:
         alive = set(processes.pids())
@@ -162,7 +162,8 @@ class Limits:
             if tasks >= self.pids - 2:
                 self.record("pids")
             if tasks > self.pids:  # The rlimit does not bind root.
-                self._reaper.kill_marked(list(_tasks_by_mark())[:1])
+                mark, _ = processes.largest(_tasks_by_mark())
+                self._reaper.kill_marked({mark})
 
     def _check_full(self, again: bool) -> None:
         """Count the root filling up. While it stays full, only a command that says so counts `again`."""

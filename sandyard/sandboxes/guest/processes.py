@@ -66,12 +66,17 @@ def census() -> Iterator[tuple[int, int, int]]:
 
 
 def totals_by_mark(amounts: Iterable[tuple[int, int]]) -> dict[int | None, int]:
-    """Add up an amount of each process, for each command. The largest total comes first."""
+    """Add up an amount of each process, for each command."""
     totals: dict[int | None, int] = {}
     for pid, amount in amounts:
         mark = mark_of(pid)
         totals[mark] = totals.get(mark, 0) + amount
-    return dict(sorted(totals.items(), key=lambda total: -total[1]))
+    return totals
+
+
+def largest(totals: dict[int | None, int]) -> tuple[int | None, int]:
+    """The mark with the largest total, and that total. With no processes, no mark."""
+    return max(totals.items(), key=lambda total: total[1], default=(None, 0))
 
 
 def end_sandbox(reason: str = "") -> None:

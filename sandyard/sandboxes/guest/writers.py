@@ -30,7 +30,8 @@ class Writers:
         self._last_strike = time.monotonic()
         sizes = ((pid, processes.figure(f"{pid}/io", b"wchar:") or 0) for pid in processes.pids())
         written = processes.totals_by_mark(sizes)
-        suspects = {mark for mark in list(written)[:1] if written[mark] >= self._much}
+        mark, most = processes.largest(written)
+        suspects = {mark} if most >= self._much else set()
         if self._strikes > 1:
             suspects.update(self._running if self._strikes == 2 else written)
         self._reaper.kill_marked(suspects)
