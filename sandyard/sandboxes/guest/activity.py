@@ -15,8 +15,8 @@ class Activity:
     """Two running totals, each of which sees growth that the other can miss. Any thread may use it.
 
     The first is every change in the free space of the underlying disk. The host shares that disk, so what it frees
-    between two readings hides as much of the sandbox's growth. The second is what the sandbox has written, which leaves
-    out space that was only reserved, as by `fallocate`, and which gVisor does not count for processes.
+    between two readings hides as much of the sandbox's growth. The second is what the sandbox has written. It leaves
+    out space that was only reserved, copies that FUSE makes, processes that nobody waits for, and all under gVisor.
     """
 
     def __init__(self) -> None:

@@ -96,10 +96,10 @@ class DiskWatch:
 
     def _count(self, up_to: int) -> bool:
         """Record the usage, unless it is more than `up_to`."""
-        self._activity.add_writes_of_processes()
-        activity, total = self._activity.totals(), 0
-        linked = set()
+        total, linked = 0, set()
         try:
+            self._activity.add_writes_of_processes()
+            activity = self._activity.totals()
             for info in self._changed_files():
                 identity = info.st_dev, info.st_ino
                 if identity not in linked:
