@@ -35,6 +35,8 @@ class Sandbox(Closing):
     """
 
     def __init__(self, session: Session) -> None:
+        if not isinstance(session, Session):
+            raise TypeError("A Sandbox is not made by calling the class. Use Sandbox.start(config)")
         self._session = session
         weakref.finalize(self, session.abandon).atexit = False
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sandyard import ConfigError, Sandbox
+from sandyard import Config, ConfigError, Sandbox
 
 pytestmark = pytest.mark.local
 
@@ -15,6 +15,11 @@ pytestmark = pytest.mark.local
 def box():
     with Sandbox.start(provider="local", limits={"pids": 64}) as box:
         yield box
+
+
+def test_calling_the_class_points_to_start():
+    with pytest.raises(TypeError, match=r"Use Sandbox\.start"):
+        Sandbox(Config())
 
 
 @pytest.mark.parametrize("command", [b"ls", Path("ls"), ["sleep", 0], [], "echo \ud800", "echo \0"])
