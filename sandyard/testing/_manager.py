@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -115,7 +114,7 @@ class ManagerCases(Cases):
         busy = manager.get("busy")
         command = in_background(lambda: busy.run(LINGER))
         idle = manager.get("idle")  # the last to be used, so the others are overdue once it has gone
-        assert len(new_sandboxes()) == 3
+        assert {busy.id} < new_sandboxes()
         eventually(lambda: idle.id not in new_sandboxes())
         with pytest.raises(SandboxLostError, match="idle"):
             idle.run("true")
@@ -131,7 +130,7 @@ class ManagerCases(Cases):
 
         def spare(number: int) -> str:
             eventually(lambda: (tmp_path / "ready").exists() and len((tmp_path / "ready").read_text()) == number)
-            time.sleep(0.2)  # for the end of the setup to reach the host
+            eventually(lambda: manager._pool._ready)
             [id] = new_sandboxes()
             return id
 

@@ -126,10 +126,10 @@ def test_ls_shows_named_and_unnamed_sandboxes(sandyard, box):
 
 
 @each_provider
-def test_gc_removes_what_has_expired_and_nothing_alive(sandyard, box, own_state, wait_until):
-    with Sandbox.start(name="brief", ttl=2), Sandbox.start() as unnamed:
-        expires = json.loads((own_state / "sandboxes/brief.json").read_text())["expires"]
-        wait_until(lambda: time.time() > expires)
+def test_gc_removes_what_has_expired_and_nothing_alive(sandyard, box, own_state):
+    with Sandbox.start(name="brief", ttl="5m"), Sandbox.start() as unnamed:
+        record = own_state / "sandboxes/brief.json"
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"expires": time.time()}))
         run = sandyard("gc")
         assert (run.returncode, run.stderr) == (0, b"")
         assert b"Removed sandbox brief, which had ended.\n" in run.stdout

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from sandyard import Sandbox, SandboxLostError
+from sandyard.sandboxes import bootstrap
 from sandyard.testing._probes import eventually
 
 pytestmark = pytest.mark.local
@@ -53,10 +54,8 @@ def test_s7_attaching_keeps_the_lifetime(vendor, stand_in, configure):
 def test_a_named_machine_whose_guest_has_ended_is_removed(vendor, stand_in, configure):
     # The guest is shielded from commands, so its own ttl ends it here, ahead of the record's and the vendor's.
     with pytest.MonkeyPatch.context() as patch:
-        from sandyard.sandboxes import bootstrap
-
         bundle = bootstrap.bundle
-        patch.setattr(bootstrap, "bundle", lambda settings: bundle({**settings, "ttl": 4}))
+        patch.setattr(bootstrap, "bundle", lambda settings: bundle({**settings, "ttl": 10}))
         box = Sandbox.start(configure(), name=f"hollow-{vendor}", ttl="40m")
     with pytest.raises(SandboxLostError):
         box.run("sleep 60")
