@@ -1,6 +1,7 @@
 """What every test shares: the choice of providers, and a setting that the developer's own cannot reach."""
 
 import functools
+import json
 import os
 import shutil
 import signal
@@ -218,3 +219,10 @@ def provider_fields(
                 patch.setenv(name, value)
         is_cluster = request.param == "kubernetes"
         yield deepcopy(request.getfixturevalue("kubernetes_fields") if is_cluster else PROVIDERS[request.param])
+
+
+@pytest.fixture
+def provider_in_environment(provider_fields: dict[str, Any], monkeypatch: pytest.MonkeyPatch) -> None:
+    """Select each provider in turn through `SANDYARD_*`, which reaches the programs that a test starts."""
+    for name, value in provider_fields.items():
+        monkeypatch.setenv(f"SANDYARD_{name.upper()}", value if isinstance(value, str) else json.dumps(value))

@@ -1,7 +1,6 @@
 """The examples, run as a reader would run them."""
 
 import csv
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -33,9 +32,7 @@ def test_the_demo_leaves_a_true_report_and_names_both_limits():
     assert "limit='memory'" in output
 
 
-def test_the_agent_leaves_its_report_on_the_host_but_not_its_script(provider_fields, monkeypatch, tmp_path):
-    for name, value in provider_fields.items():
-        monkeypatch.setenv(f"SANDYARD_{name.upper()}", value if isinstance(value, str) else json.dumps(value))
+def test_the_agent_leaves_its_report_on_the_host_but_not_its_script(provider_in_environment, tmp_path):
     check_the_health_report(tmp_path)
 
 

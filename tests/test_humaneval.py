@@ -22,10 +22,8 @@ def problems():
 
 
 @pytest.fixture
-def run_batch(provider_fields, problems, tmp_path, monkeypatch):
+def run_batch(provider_fields, provider_in_environment, problems, tmp_path):
     """Runs all the problems on the providers in `in_full_on`, and a sample of 8 on the others."""
-    for name, value in provider_fields.items():
-        monkeypatch.setenv(f"SANDYARD_{name.upper()}", value if isinstance(value, str) else json.dumps(value))
     tasks_file, results_file = tmp_path / "tasks.jsonl", tmp_path / "results.jsonl"
 
     def run(body_of, in_full_on):

@@ -1,7 +1,6 @@
 """`sandyard acp`, driven by the protocol's own client."""
 
 import asyncio
-import json
 import os
 import socket
 import subprocess
@@ -154,8 +153,9 @@ async def test_the_command_keeps_stdout_for_the_protocol_and_stops_its_work_when
         "import os\nfrom langchain_core.tools import tool\nprint('noise', flush=True)\n"
         "@tool\ndef shout():\n    'Shout.'\n    return os.system('echo noise')\n"
     )
-    settings = "".join(f"{key} = {json.dumps(value)}\n" for key, value in scripted.settings.items())
-    (tmp_path / "sandyard.toml").write_text(f'provider = "local"\nttl = "1m"\n[agent]\ntools = ["noisy"]\n{settings}')
+    (tmp_path / "sandyard.toml").write_text(
+        f'provider = "local"\nttl = "1m"\n[agent]\ntools = ["noisy"]\n{scripted.toml}'
+    )
     scripted.script(call("shout"), call("execute", command=HOLD))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     process = await asyncio.create_subprocess_exec(*ACP, "--data", "data", cwd=tmp_path, **pipes)

@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from agent_runs import delegate
 from stand_ins.model import call, last_result
 
 pytestmark = pytest.mark.local
@@ -52,9 +53,6 @@ def test_analyse_csv_leaves_true_totals(scripted, run_example):
 
 
 def test_research_team_shares_a_sandbox_and_leaves_a_report(scripted, run_example):
-    def delegate(to):
-        return call("task", subagent_type=to, description="Do your part.")
-
     scripted.script([delegate("researcher"), delegate("analyst")], delegate("writer"), "Done.", when="You coordinate")
     for role, command in {
         "researcher": "head -1 /inputs/sales.csv > notes.md",

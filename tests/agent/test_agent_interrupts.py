@@ -5,7 +5,6 @@ import time
 import pytest
 from agent_runs import agent, answer, delegate, shell, subagent
 
-from sandyard.sandboxes import portal
 from sandyard.sandboxes.persistence import named
 
 pytestmark = pytest.mark.local
@@ -15,11 +14,8 @@ SLOW = shell("echo up; touch /data/started; sleep 60; touch /data/late")
 
 
 @pytest.fixture
-def opened(scripted, tmp_path, monkeypatch):
-    monkeypatch.setenv("SANDYARD_HOME", str(tmp_path / "state"))
-    yield agent(scripted, {"subagents": [subagent("tester", isolated=True)]}, {"mounts": {"/data": tmp_path / "data"}})
-    for record in list(named.records()):
-        portal.run(named.destroy(record.name))
+def opened(scripted, tmp_path):
+    return agent(scripted, {"subagents": [subagent("tester", isolated=True)]}, {"mounts": {"/data": tmp_path / "data"}})
 
 
 @pytest.mark.parametrize("delegation", [[], [delegate("tester")]])

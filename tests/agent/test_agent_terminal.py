@@ -43,20 +43,14 @@ prompt = "You are RIGHT."
 
 @pytest.fixture
 def configure(scripted, tmp_path, monkeypatch):
-    """Writes sandyard.toml in a folder of the test's own. Conversations that are left over are removed."""
+    """Writes sandyard.toml in a folder of the test's own."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SANDYARD_HOME", str(tmp_path / "state"))
 
     def write(extra=""):
-        model = "".join(f'{key} = "{value}"\n' for key, value in scripted.settings.items())
-        Path("sandyard.toml").write_text(f'provider = "local"\nttl = "5m"\n[agent]\n{model}{extra}')
+        Path("sandyard.toml").write_text(f'provider = "local"\nttl = "5m"\n[agent]\n{scripted.toml}{extra}')
 
     write()
-    yield write
-    config = Config.load()
-    with open_storage(config.agent) as storage:
-        for name in saved():
-            Conversations(config, storage).remove(name)
+    return write
 
 
 def saved():

@@ -15,7 +15,7 @@ from pathlib import Path
 import psycopg
 import pytest
 import tenacity
-from langgraph.types import Command
+from agent_runs import APPROVE, shell
 from stand_ins.model import call, text_of
 from typer.testing import CliRunner
 
@@ -72,12 +72,9 @@ def database(request):
     return f"{url}/{name}"
 
 
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("SANDYARD_HOME", str(tmp_path / "state"))
-    yield tmp_path / "state"
-    for name in sandboxes():
-        portal.run(named.destroy(name))
+@pytest.fixture
+def home(own_state):
+    return own_state
 
 
 @pytest.fixture
@@ -103,10 +100,6 @@ def turn(scripted):
         return scripted.results()[-1] if calls else None
 
     return turn
-
-
-def shell(command):
-    return call("execute", command=command)
 
 
 def sandboxes():
@@ -209,7 +202,7 @@ def test_rewind_keeps_a_true_notice_of_loss(config, turn, conversations):
 
 
 @pytest.mark.parametrize("fault", ["files", "history"])
-def test_a_rewind_that_fails_loses_nothing(config, scripted, turn, conversations, home, monkeypatch, fault):
+def test_a_rewind_that_fails_loses_nothing(config, scripted, turn, conversations, home, fault):
     with create_sandbox_agent(config=config) as graph:
         turn(graph, "one", shell("echo 1 > a"))
         turn(graph, "two", shell("echo 2 > a"))
@@ -261,7 +254,7 @@ def test_rm_removes_every_sandbox_and_snapshot_whatever_the_settings(config, scr
     with create_sandbox_agent(config=asking) as graph:
         graph.invoke({"messages": ["three"]}, thread)
     with create_sandbox_agent(config=asking.merge(env={"CHANGED": "1"})) as graph:
-        graph.invoke(Command(resume={"decisions": [{"type": "approve"}]}), thread)
+        graph.invoke(APPROVE, thread)
         assert (len(sandboxes()), len(archives(home))) == (3, 2)
 
         assert "no conversation named 'missing'" in cli("rm", "missing", "work", exit_code=1)

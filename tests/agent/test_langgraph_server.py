@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import json
 import os
 
 import pytest
@@ -40,9 +39,8 @@ async def test_only_the_private_loop_is_exempt(tmp_path, checks):
 
 @pytest.mark.local
 async def test_one_graph_serves_each_thread_with_the_servers_storage(scripted, tmp_path, monkeypatch, request, checks):
-    settings = "".join(f"{key} = {json.dumps(value)}\n" for key, value in scripted.settings.items())
     file = tmp_path / "sandyard.toml"
-    file.write_text(f'provider = "local"\nttl = "1m"\nmounts = {{ "/data" = "data" }}\n[agent]\n{settings}')
+    file.write_text(f'provider = "local"\nttl = "1m"\nmounts = {{ "/data" = "data" }}\n[agent]\n{scripted.toml}')
     monkeypatch.setenv("SANDYARD_CONFIG", str(file))
     monkeypatch.setattr(atexit, "register", lambda function: request.addfinalizer(function))
     request.addfinalizer(server._build.cache_clear)

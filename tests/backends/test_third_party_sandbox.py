@@ -116,7 +116,8 @@ def test_a_link_into_a_mount_leads_to_the_hosts_file(backend, data):
 def test_a_read_only_mount_never_comes_back(box, data):
     (data / "raw").write_text("raw")
     with create_backend(sandbox=Theirs(box), mounts={"/in": Mount(data, read_only=True)}) as backend:
-        assert "raw" in backend.execute("cat /in/raw; chmod -R u+w /in; echo x | tee /in/raw /in/new").output
+        result = backend.execute("cat /in/raw; chmod -R u+w /in; echo x | tee /in/raw /in/new")
+        assert (result.output, result.exit_code) == ("Welcome!\nrawx\n", 0)
         assert "Read-only" in backend.write("/in/new", "x").error
     assert {file.name: file.read_text() for file in data.iterdir()} == {"raw": "raw"}
 
@@ -168,7 +169,7 @@ def test_a_lost_sandbox_gives_error_results_and_costs_no_host_file(box, data):
     assert (data / "file").read_text() == "kept"
 
 
-def test_a_command_keeps_its_result_when_the_sync_after_it_fails(backend, box, data, monkeypatch):
+def test_a_command_keeps_its_result_when_the_sync_after_it_fails(backend, data, monkeypatch):
     monkeypatch.setattr(Theirs, "download_files", lambda self, paths: [FileDownloadResponse(paths[0], b"cut sh")])
     with pytest.warns(SandyardWarning, match="have not reached the host"):
         result = backend.execute("echo done | tee /data/file; exit 3")

@@ -1,6 +1,5 @@
 """Runs the real command line in a subprocess, in a folder of the test's own."""
 
-import json
 import os
 import pty
 import select
@@ -69,10 +68,8 @@ def sandyard(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Comman
 
 
 @pytest.fixture
-def on_each_provider(provider_fields: dict[str, Any], sandyard: CommandLine, monkeypatch: pytest.MonkeyPatch) -> None:
-    """Repeat a test for each provider; others run on `local` alone."""
-    for name, value in provider_fields.items():
-        monkeypatch.setenv(f"SANDYARD_{name.upper()}", value if isinstance(value, str) else json.dumps(value))
+def on_each_provider(sandyard: CommandLine, provider_in_environment: None) -> None:
+    """Repeat a test for each provider; others run on `local` alone. `sandyard` sets that, so it must come first."""
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ from sandyard.sandboxes import portal
 from sandyard.sandboxes.providers.cloud.vendor import Failure, Order
 from sandyard.sandboxes.providers.daytona.account import DaytonaAccount
 
+pytestmark = pytest.mark.local
+
 
 @pytest.fixture
 def stand_in(stand_ins):

@@ -11,6 +11,8 @@ from sandyard import Config, ConfigError, Sandbox, SandyardWarning
 from sandyard.sandboxes.providers.cloud.vendor import Failure, Order
 from sandyard.sandboxes.providers.e2b.account import E2BAccount
 
+pytestmark = pytest.mark.local
+
 
 @pytest.fixture
 def stand_in(stand_ins):
@@ -19,10 +21,7 @@ def stand_in(stand_ins):
 
 @pytest.fixture
 async def account(stand_in):
-    account = E2BAccount(os.environ)
-    yield account
-    for machine in stand_in.machines():
-        await account.destroy(machine["id"])
+    return E2BAccount(os.environ)
 
 
 def start(template=None, **fields):

@@ -25,16 +25,13 @@ async def new_account(stand_in):
     # The SDK reads its settings file when it is imported, so that waits for the stand-in's environment.
     from sandyard.sandboxes.providers.modal.account import ModalAccount
 
-    accounts = [ModalAccount(os.environ)]
+    accounts = []
 
     def make(**keys):
         accounts.append(ModalAccount({**os.environ, **keys}))
         return accounts[-1]
 
     yield make
-    stand_in.heal()
-    for machine in stand_in.machines():
-        await accounts[0].destroy(machine["id"])
     for account in accounts:
         await account.close()
 

@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
@@ -153,7 +153,7 @@ def test_probe_writes_to_the_cluster_only_as_the_configured_provider(provider_wi
         return page([]) if path == "pods" else (404, {"reason": "NotFound"})
 
     config = provider_with(respond).config.merge(provider=configured)
-    with suppress(ProviderError):
+    with pytest.raises(ProviderError, match="read only") if "POST" in methods else nullcontext():
         assert "network" not in portal.run(load_provider("kubernetes", config).probe())
     assert seen == methods
 

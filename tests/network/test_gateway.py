@@ -14,8 +14,8 @@ from sandyard.sandboxes.channel import Channel
 from sandyard.sandboxes.guest import frames
 from sandyard.sandboxes.guest.frames import CONNECTED, DATA, HALF_CLOSED, MAX_TUNNELS, REPLY, STDERR, encode
 from sandyard.sandboxes.network.gateway import Gateway, bypassed_hosts
-from sandyard.sandboxes.persistence import named
-from sandyard.testing._agent import GO, ScriptedModel, on_thread, shell
+from sandyard.testing._agent import converse, shell
+from sandyard.testing._owners import state_in
 from sandyard.testing._probes import PATIENCE, eventually, output_of, python
 
 
@@ -84,16 +84,10 @@ class TestInASandbox:
             assert output_of(fork, fetch) == "hello"
         snapshot.delete()
 
-    def test_thread_sandbox_reaches_the_proxy(self, config, fetch):
-        with create_backend(config, scope="thread", ttl="2m") as backend:
-            agent = ScriptedModel(calls=[shell(fetch)]).agent(backend)
-            try:
-                messages = agent.invoke(GO, on_thread("gateway"))["messages"]
-            finally:
-                for record in named.records():
-                    if record.settings["network"]["allow"] == list(config.network.allow):
-                        portal.run(named.destroy(record.name))
-        assert messages[-2].content.startswith("hello\n")
+    def test_thread_sandbox_reaches_the_proxy(self, config, fetch, tmp_path):
+        with state_in(tmp_path / "state"), create_backend(config, scope="thread", ttl="2m") as backend:
+            [result] = converse(backend, "gateway", shell(fetch))
+        assert result.startswith("hello\n")
 
     def test_traffic_does_not_count_as_use(self, config, fetch, server):
         with Sandbox.start(config) as box:
@@ -213,4 +207,4 @@ def test_guest_that_ends_calls_without_reading_them_gets_no_more():
         await guest.channel.end("done")
         return guest.served
 
-    assert portal.run(answered()) <= 8
+    assert 0 < portal.run(answered()) <= 8

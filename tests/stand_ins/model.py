@@ -41,6 +41,11 @@ class ScriptedServer(ThreadingHTTPServer):
         self._lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
+    @property
+    def toml(self):
+        """The `settings`, as lines for the `[agent]` table of a file."""
+        return "".join(f"{key} = {json.dumps(value)}\n" for key, value in self.settings.items())
+
     def script(self, *replies, when=""):
         """Add replies for requests whose first two messages hold `when`. The longest `when` that matches is used."""
         self._scripts.setdefault(when, deque()).extend(replies)

@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path
 
-from sandyard import Mount
+from sandyard import Mount, SandboxLostError
 from sandyard.sandboxes import portal
 from sandyard.sandboxes.guest.files import Files
 from sandyard.sandboxes.guest.frames import DATA
@@ -63,6 +63,11 @@ class Pair:
         self.push()
         self.calls.clear()
         return self
+
+
+def lose(*answer):
+    """A hook for `before` or `after` at which the sandbox is lost."""
+    raise SandboxLostError("lost")
 
 
 def fill(folder: Path, files):

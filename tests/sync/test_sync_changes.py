@@ -5,7 +5,7 @@ import shutil
 import time
 
 import pytest
-from sync_pair import fill, picture, texts
+from sync_pair import fill, lose, picture, texts
 
 from sandyard import ConfigError, Mount, ProviderError, SandboxLostError, SandyardWarning
 from sandyard.sandboxes import paths, portal
@@ -15,10 +15,6 @@ from sandyard.sandboxes.sync.merge import Change, in_order
 from sandyard.sandboxes.sync.mirror import Mirror
 
 pytestmark = pytest.mark.filterwarnings("error::sandyard.SandyardWarning")
-
-
-def lose(*answer):
-    raise SandboxLostError("lost")
 
 
 @pytest.fixture(params=["in", "out"])

@@ -1,4 +1,4 @@
-"""Promise 4: whatever a sandbox answers, only its mount changes, and only within the limits."""
+"""Whatever a sandbox answers, only its mount changes, and only within the limits."""
 
 import os
 

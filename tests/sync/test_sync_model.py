@@ -6,7 +6,7 @@ import random
 import shutil
 
 import pytest
-from sync_pair import picture, texts
+from sync_pair import lose, picture, texts
 
 from sandyard import SandboxLostError
 
@@ -46,10 +46,6 @@ def work(top, chance, versions):
 
 def contents(seen):
     return {content for _, content in seen.values() if content}
-
-
-def lose(*answer):
-    raise SandboxLostError("lost")
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,13 +1,13 @@
 """Backends with other routes, with permissions, and with the arguments of hand-written ones."""
 
 import pytest
-from deepagents import FilesystemPermission, create_deep_agent
+from deepagents import FilesystemPermission
 from deepagents.backends import StateBackend, StoreBackend
 from langgraph.store.memory import InMemoryStore
 
 from sandyard import ConfigError
 from sandyard.backends import DockerBackend, create_backend
-from sandyard.testing._agent import ScriptedModel
+from sandyard.testing._agent import GO, ScriptedModel
 
 IMAGE = "sandyard-python"
 INTERFACES = "tail -n +3 /proc/net/dev | cut -d: -f1"
@@ -15,7 +15,7 @@ INTERFACES = "tail -n +3 /proc/net/dev | cut -d: -f1"
 
 def drive(backend, calls, **options):
     model = ScriptedModel(calls=calls)
-    state = create_deep_agent(model=model, backend=backend, **options).invoke({"messages": "Go."})
+    state = model.agent(backend, **options).invoke(GO)
     return model, state
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from sandyard.sandboxes import guest
@@ -39,7 +39,6 @@ def test_loading_no_settings_loads_no_reader_of_them_and_no_sdk(tmp_path):
     assert loaded.isdisjoint({"docker", "dotenv", "langchain_core", "pydantic_settings", "rich", "tenacity", "tomllib"})
 
 
-@settings(derandomize=True, max_examples=100, deadline=None)
 @given(JSON_VALUES)
 def test_lean_json_agrees_with_the_standard_library(value):
     text = lean.to_json(value)
