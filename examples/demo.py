@@ -27,10 +27,11 @@ with open("/data/report.txt", "w") as report:
         print(f"{endpoint:10} {len(times):9} {statistics.median(times):11.0f} {max(times):12}", file=report)
 """
 
-RUNAWAYS = {
-    "loops for ever": "while True: pass",
-    "takes 1 GiB of memory": "hoard = [b'x' * 2**20 for _ in range(1024)]",
-}
+# What each does, its source, and its timeout in seconds.
+RUNAWAYS = [
+    ("loops for ever", "while True: pass", 2),
+    ("takes 1 GiB of memory", "hoard = [b'x' * 2**20 for _ in range(1024)]", 60),
+]
 
 
 def write_sample_requests(path: Path) -> None:
@@ -59,8 +60,8 @@ def main() -> None:
         print(textwrap.indent((DATA / "report.txt").read_text(), "   "))
 
         print("3. Runaway programs are stopped, and the result says why.\n")
-        for habit, program in RUNAWAYS.items():
-            result = box.run(["python", "-c", program], timeout=2)
+        for habit, program, timeout in RUNAWAYS:
+            result = box.run(["python", "-c", program], timeout=timeout)
             print(f"   One that {habit}: exit {result.exit_code} after {result.duration:.1f} s, limit={result.limit!r}")
 
     print("\n4. The sandbox is gone, and the report is still here.")
