@@ -11,6 +11,8 @@ from sandyard.agent import create_sandbox_agent
 
 both_ways = pytest.mark.parametrize("way", ["sync", "async"])
 APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
+# Values of `max_time` to try in turn: on a crowded machine it may be up before a tool has begun.
+EVER_LONGER_TIMES = (1, 4, 16)
 
 
 def agent(scripted, settings=None, fields=None, **arguments):

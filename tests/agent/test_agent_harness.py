@@ -3,7 +3,7 @@ import sys
 import threading
 
 import pytest
-from agent_runs import agent, answer, both_ways, delegate, run, shell, system_prompt
+from agent_runs import EVER_LONGER_TIMES, agent, answer, both_ways, delegate, run, shell, system_prompt
 from deepagents import create_deep_agent
 from langchain.agents.middleware import TodoListMiddleware
 from langchain_core.tools import tool
@@ -17,6 +17,7 @@ from sandyard.agent.conversations.api import Conversations
 from sandyard.agent.models import load_model
 from sandyard.backends import create_backend
 from sandyard.sandboxes.settings.agent import AgentSettings
+from sandyard.testing._probes import promptly
 
 pytestmark = pytest.mark.local
 
@@ -231,16 +232,19 @@ def test_max_steps_comes_before_the_recursion_limit(scripted):
 
 @both_ways
 def test_max_time_kills_a_subagents_command(scripted, way):
-    scripted.script(delegate("general-purpose"))
-    scripted.script(call("execute", command="echo $$ > /pid; exec sleep 600", timeout=600), when="the errand")
-    opened = agent(scripted, {"max_time": 1})
-    with opened as graph:
-        box = opened._parts.backend.sandbox_for(opened._parts.throwaway_thread)
-        state = run(graph, way=way)
-        # On a crowded machine the time may be up before the command starts, which leaves no file.
-        assert box.run("while kill -0 $(cat /pid); do sleep 0.01; done", timeout=60).limit is None
-    assert "max_time" in answer(state)
-    assert state["events"] == [{"type": "stopped", "reason": "max_time"}]
+    def command_began_within(max_time):
+        scripted.script(delegate("general-purpose"))
+        scripted.script(call("execute", command="echo $$ > /pid; exec sleep 600", timeout=600), when="the errand")
+        opened = agent(scripted, {"max_time": max_time})
+        with opened as graph:
+            box = opened._parts.backend.sandbox_for(opened._parts.throwaway_thread)
+            state = run(graph, way=way)
+            assert "max_time" in answer(state)
+            assert state["events"] == [{"type": "stopped", "reason": "max_time"}]
+            assert box.run("while kill -0 $(cat /pid); do sleep 0.01; done", timeout=60).limit is None
+            return box.run("test -s /pid").exit_code == 0
+
+    assert any(map(command_began_within, EVER_LONGER_TIMES))
 
 
 @both_ways
@@ -257,7 +261,7 @@ def test_max_time_does_not_wait_for_a_call_that_hangs(scripted, way, stuck):
     scripted.script(call("hang") if stuck == "tool" else lambda _: released.wait(120) and "late")
     try:
         with agent(scripted, {"max_time": 0.4}, tools=[hang]) as graph:
-            assert "max_time" in answer(run(graph, way=way))
+            assert "max_time" in answer(promptly(lambda: run(graph, way=way)))
     finally:
         released.set()
 

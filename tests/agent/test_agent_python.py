@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from agent_runs import agent, answer, both_ways, delegate, run, shell, subagent, waiting
+from agent_runs import EVER_LONGER_TIMES, agent, answer, both_ways, delegate, run, shell, subagent, waiting
 from stand_ins.model import call, last_result
 
 from sandyard.testing._probes import promptly
@@ -73,9 +73,12 @@ def test_a_rule_about_some_commands_holds_all_python(scripted):
 
 
 def test_max_time_interrupts_the_code(scripted):
-    scripted.script(python("import time; time.sleep(600)", timeout=600))
-    opened = agent(scripted, {"max_time": 1})
-    with opened as graph:
-        box = opened._parts.backend.sandbox_for(opened._parts.throwaway_thread)
-        assert "max_time" in answer(run(graph))
-        assert promptly(lambda: box.python("'my turn'")).value == "'my turn'"
+    def code_began_within(max_time):
+        scripted.script(python("import time; begun = True; time.sleep(600)", timeout=600))
+        opened = agent(scripted, {"max_time": max_time})
+        with opened as graph:
+            box = opened._parts.backend.sandbox_for(opened._parts.throwaway_thread)
+            assert "max_time" in answer(run(graph))
+            return promptly(lambda: box.python("begun")).value == "True"
+
+    assert any(map(code_began_within, EVER_LONGER_TIMES))

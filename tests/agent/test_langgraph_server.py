@@ -40,7 +40,7 @@ async def test_only_the_private_loop_is_exempt(tmp_path, checks):
 @pytest.mark.local
 async def test_one_graph_serves_each_thread_with_the_servers_storage(scripted, tmp_path, monkeypatch, request, checks):
     file = tmp_path / "sandyard.toml"
-    file.write_text(f'provider = "local"\nttl = "1m"\nmounts = {{ "/data" = "data" }}\n[agent]\n{scripted.toml}')
+    file.write_text(f'provider = "local"\nttl = "5m"\nmounts = {{ "/data" = "data" }}\n[agent]\n{scripted.toml}')
     monkeypatch.setenv("SANDYARD_CONFIG", str(file))
     monkeypatch.setattr(atexit, "register", lambda function: request.addfinalizer(function))
     request.addfinalizer(server._build.cache_clear)

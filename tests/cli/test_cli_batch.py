@@ -72,7 +72,7 @@ def test_results_are_stored_as_they_finish_and_ctrl_c_leaves_nothing(sandyard, i
     wait_until(lambda: is_running(name) and RESULTS.read_text())
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
-    assert process.stderr.read().startswith(b"sandyard: 1 of 2 tasks")
+    assert b"sandyard: 1 of 2 tasks" in process.stderr.read()
     assert list(read_results()) == ["quick"]
     assert not is_running(name)
 

@@ -35,9 +35,9 @@ def edit_record(state, name, **changes):
 def test_a_sandbox_keeps_its_settings_files_and_processes_until_it_is_removed(sandyard, is_running):
     daemon = uuid.uuid4().hex
     Path("sandyard.toml").write_text("env.WORD = 'hello'")
-    created = sandyard("create", "etl", "--ttl", "90s", "--data", "data")
+    created = sandyard("create", "etl", "--ttl", "330s", "--data", "data")
     assert (created.returncode, created.stdout) == (0, b"")
-    assert b"ends in 1m30s" in created.stderr
+    assert b"ends in 5m30s" in created.stderr
     Path("sandyard.toml").unlink()
 
     assert sandyard("exec", "etl", "-c", f"echo $WORD > kept; (exec -a {daemon} sleep 100) &").returncode == 0
@@ -139,13 +139,18 @@ def test_gc_removes_what_has_expired_and_nothing_alive(sandyard, box, own_state)
 
 @pytest.mark.docker
 def test_gc_removes_what_a_dead_owner_left_half_made(sandyard):
-    id, dead = uuid.uuid4().hex[:16], Owner.current()._replace(started=0)
-    labels = [f"--label={container.ID_LABEL}={id}", f"--label={container.OWNER_LABEL}={dead.label}"]
-    create = ["docker", "create", "--pull=never", f"--name={container.name_of(id)}", *labels]
-    subprocess.run([*create, "sandyard-python", "true"], check=True)
-    run = sandyard("gc")
-    leftover = subprocess.run(["docker", "rm", container.name_of(id)], capture_output=True).stdout
-    assert (run.returncode, leftover) == (0, b"")
+    def gc_names_a_leftover():
+        id, dead = uuid.uuid4().hex[:16], Owner.current()._replace(started=0)
+        labels = [f"--label={container.ID_LABEL}={id}", f"--label={container.OWNER_LABEL}={dead.label}"]
+        create = ["docker", "create", "--pull=never", f"--name={container.name_of(id)}", *labels]
+        subprocess.run([*create, "sandyard-python", "true"], check=True)
+        run = sandyard("gc")
+        leftover = subprocess.run(["docker", "rm", container.name_of(id)], capture_output=True).stdout
+        assert (run.returncode, leftover) == (0, b"")
+        return id.encode() in run.stdout
+
+    # The first start in any other process sweeps too, and may get there before gc.
+    assert any(gc_names_a_leftover() for _ in range(30))
 
 
 @local

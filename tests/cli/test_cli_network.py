@@ -20,10 +20,12 @@ server.handle_request()
 
 def test_published_port_leads_to_the_command(sandyard, tmp_path):
     (tmp_path / "serve.py").write_text(SERVE_ONCE)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    process = sandyard.start("run", "--publish", f"{port}:8000", "serve.py")
-    assert process.stdout.readline() == b"ready\n"
+    with socket.socket() as reserved:  # Bound but not listening: a server may take its port, but none is given it.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+        process = sandyard.start("run", "--publish", f"{port}:8000", "serve.py")
+        assert process.stdout.readline() == b"ready\n"
     with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/page", timeout=60) as response:
         assert response.read() == b"inside"
     assert f"127.0.0.1:{port} leads to port 8000".encode() in process.communicate(timeout=60)[1]

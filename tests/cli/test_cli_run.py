@@ -85,10 +85,13 @@ def test_mounts_and_the_copy_leaves_the_original_alone(sandyard):
 
 @local
 def test_a_timeout_is_explained_on_a_line_of_its_own(sandyard):
-    run = sandyard("run", "--timeout", "0.5", "-c", "printf started >&2; sleep 30")
+    for timeout in ("0.5", "2.5", "12.5"):  # On a crowded machine the shell may not start in time.
+        run = sandyard("run", "--timeout", timeout, "-c", "printf started >&2; sleep 30")
+        if b"started" in run.stderr:
+            break
     assert (run.returncode, run.stdout) == (124, b"")
     assert run.stderr.startswith(b"started\nsandyard: ")
-    assert b"0.5" in run.stderr
+    assert timeout.encode() in run.stderr
 
 
 @each_provider

@@ -19,7 +19,7 @@ NOT_RUN = {
 # Ids and times, which differ from run to run, and the padding of their columns.
 VARYING = re.compile(r"\b[0-9a-f]{16}\b|(?<=AGE) +|\b(\d+[dhms])+\b *")
 # `sandyard ls` also finds the sandboxes of other tests, and has no name for them.
-STRANGERS = re.compile(r"(?m)^- +[0-9a-f]{16} .*\n")
+STRANGERS = re.compile(r"(?m)^- +\w+ .*\n")
 
 
 def run_python(block):

@@ -112,18 +112,17 @@ class TestInASandbox:
         finally:
             first.destroy()
 
-    def test_client_past_the_limit_waits_for_a_place(self, config, fetch):
+    def test_client_past_the_limit_waits_for_a_place(self, config, server):
         crowd = f"""
-import os, socket, subprocess
+import os, select, socket
 address = "127.0.0.1", int(os.environ["http_proxy"].rpartition(":")[2])
 held = [socket.create_connection(address) for _ in range({MAX_TUNNELS})]
-late = subprocess.Popen({fetch!r}, shell=True)
-try:
-    late.wait(1)
-except subprocess.TimeoutExpired:
+late = socket.create_connection(address)
+late.sendall(b"GET http://127.0.0.1:{server.server_port}/ HTTP/1.0\\r\\n\\r\\n")
+if not select.select([late], [], [], 1)[0]:
     print("waits")
     held.pop().close()
-    late.wait()
+    print(late.makefile().readlines()[-1])
 """
         with Sandbox.start(config) as box:
             assert output_of(box, python(crowd)) == "waits\nhello"
