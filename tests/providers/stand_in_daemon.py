@@ -27,6 +27,11 @@ class StandInDaemon(socketserver.ThreadingUnixStreamServer):
         self.pulls: list[dict[str, str]] = []
         self.pull_was_dropped = threading.Event()
         self.containers_asked_for: list[dict[str, Any]] = []
+        self.connections = 0
+
+    def get_request(self) -> Any:
+        self.connections += 1
+        return super().get_request()
 
 
 class _Handler(BaseHTTPRequestHandler):

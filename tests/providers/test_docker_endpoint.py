@@ -14,6 +14,7 @@ from socket_relay import Relay
 from stand_in_daemon import REFUSAL, StandInDaemon
 
 from sandyard import Config, ProviderError, Sandbox
+from sandyard.sandboxes.providers.docker import engine
 
 ServeTls = Callable[..., str]
 
@@ -180,3 +181,9 @@ def test_only_dockers_own_authority_vouches_for_the_daemon(
     use_tls(monkeypatch, address, strangers)
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificates / "ca.pem"))
     assert f"Cannot reach Docker at {address}. Check ca.pem" in failure_of(on_docker)
+
+
+def test_calls_about_different_things_share_a_connection(stand_in: StandInDaemon) -> None:
+    for number in range(10):
+        engine.connect().api.inspect_image(f"image{number}")
+    assert stand_in.connections == 1

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import docker
 from docker.errors import APIError, DockerException
+from docker.transport import UnixHTTPAdapter
 from urllib3.exceptions import HTTPError
 
 from sandyard.sandboxes.errors import ProviderError, ProviderUnavailableError
@@ -30,7 +31,19 @@ class _Endpoint(NamedTuple):
     verify: bool = True
 
 
+class _OnePoolAdapter(UnixHTTPAdapter):
+    """The SDK's own has a pool for each URL, and so keeps connections for containers that are long gone."""
+
+    def get_connection(self, url: Any, proxies: Any = None) -> Any:
+        return super().get_connection(self.socket_path, proxies)
+
+
 class _Client(docker.APIClient):
+    def mount(self, prefix: Any, adapter: Any) -> None:
+        if isinstance(adapter, UnixHTTPAdapter):
+            adapter = _OnePoolAdapter(adapter.socket_path, adapter.timeout, max_pool_size=adapter.max_pool_size)
+        super().mount(prefix, adapter)
+
     def merge_environment_settings(self, url: Any, proxies: Any, stream: Any, verify: Any, cert: Any) -> Any:
         """Keep `REQUESTS_CA_BUNDLE` and `CURL_CA_BUNDLE` from replacing the authority that vouches for the daemon."""
         return super().merge_environment_settings(url, proxies, stream, self.verify, cert)
