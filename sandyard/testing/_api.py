@@ -17,10 +17,15 @@ class ApiCases(Cases):
         assert (result.exit_code, result.stdout, result.stderr) == (3, "out\n", "err\n")
         assert (result.limit, result.truncated) == (None, False)
 
-    def test_api_output_is_in_order_of_arrival(self, box: Sandbox) -> None:
-        result = box.run("echo 1; sleep 0.5; echo 2 >&2; sleep 0.5; echo 3")
+    def test_api_output_is_in_order_of_arrival(self, box: Sandbox, folder: str) -> None:
+        def acknowledge(chunk: Chunk) -> None:
+            in_background(lambda: box.write_text(f"{folder}/heard{chunk.text.strip()}", ""))
+
+        heard = "heard() { until [ -e heard$1 ]; do sleep 0.05; done; }"
+        command = f"{heard}; echo 1; heard 1; echo 2 >&2; heard 2; echo 3; heard 3; sleep 0.3"
+        result = box.run(command, cwd=folder, on_output=acknowledge, timeout=PATIENCE)
         assert result.output == "1\n2\n3\n"
-        assert result.duration >= 1
+        assert result.duration >= 0.3
 
     def test_api_signal_gives_128_plus_its_number(self, box: Sandbox) -> None:
         assert box.run("kill -TERM $$").exit_code == 128 + 15

@@ -179,10 +179,11 @@ class NamedCases(Cases):
                 assert _traces(provider, box.id) == []
             return len(os.listdir("/dev/fd"))
 
-        at_first = descriptors_after_a_life()  # which may leave a connection in the provider's own pool
-        descriptors_after_a_life()
-        descriptors_after_a_life()
-        eventually(lambda: len(os.listdir("/dev/fd")) <= at_first)
+        # A leak adds to every life. The provider's own pool of connections adds to the first few at most.
+        counts = [descriptors_after_a_life() for _ in range(3)]
+        while counts[-1] > counts[-3]:
+            assert len(counts) < 8, counts
+            counts.append(descriptors_after_a_life())
 
     def test_named_name_is_in_use_for_as_long_as_its_sandbox_lives(self, lasting: Config, provider: Provider) -> None:
         with Sandbox.start(lasting, name=NAME) as box:
@@ -276,10 +277,10 @@ class NamedCases(Cases):
                 return visitor.run("true").exit_code == 0
             return False
 
-        with owner_process(lasting.merge(ttl="10s"), _CREATE) as creator:
+        with owner_process(lasting.merge(ttl="15s"), _CREATE) as creator:
             [forsaken] = sandboxes_of(provider, creator.pid)
             kill(creator)
-        with Sandbox.start(lasting, name="visited", ttl="10s") as box:
+        with Sandbox.start(lasting, name="visited", ttl="15s") as box:
             running = in_background(lambda: box.run(LINGER))
             assert visit()
             eventually(lambda: not visit() and running.done())

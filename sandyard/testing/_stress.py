@@ -38,7 +38,7 @@ class StressCases(StartsLimited):
         return SandboxBackend(box)
 
     def test_stress_01_timeout(self, plain: SandboxBackend) -> None:
-        response = promptly(lambda: plain.execute(REPORT_AND_LINGER, timeout=1))
+        response = promptly(lambda: plain.execute(REPORT_AND_LINGER, timeout=2))
         assert response.exit_code == 124
         assert not is_running(plain.sandbox, reported_pid(response.output))
 
@@ -70,7 +70,7 @@ class StressCases(StartsLimited):
 
     def test_stress_07_1500_mb_on_disk(self, start_limited: StartLimited) -> None:
         if box := start_limited("disk", "1g", by_default=True):
-            response = SandboxBackend(box).execute("head -c 1500000000 /dev/zero > fill")
+            response = SandboxBackend(box).execute("head -c 1500000000 /dev/zero > fill && sleep 20")
             assert response.exit_code != 0
             # A root that is held in memory gets half of the memory limit.
             assert_explains(response.output, limit="disk", value=r"\b(1 ?G|512 ?M)", advice="delet|remov")

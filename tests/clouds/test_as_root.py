@@ -114,7 +114,8 @@ def test_commands_run_as_a_user_with_a_home_and_a_working_folder(box):
 
 def test_a_timeout_kills_only_the_processes_of_its_command(box):
     box.run("sleep 602 &> /dev/null & until pgrep -fx 'sleep 602'; do :; done")
-    assert box.run("setsid sleep 603 & sleep 604", timeout=0.5).limit == "timeout"
+    result = box.run("setsid sleep 603 & until pgrep -afx 'sleep 603'; do :; done; sleep 604", timeout=3)
+    assert (result.limit, result.stdout.split()[1:]) == ("timeout", ["sleep", "603"])
     assert sorted(output_of(box, "ps -C sleep -o args=").split()[1::2]) == ["600", "601", "602"]
 
 

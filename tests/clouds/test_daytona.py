@@ -21,11 +21,11 @@ pytestmark = pytest.mark.local
 
 @pytest.fixture
 def stand_in(stand_ins):
-    """It outlives a test, so this shows only the machines and requests that are new."""
+    """It outlives a test, so this shows only the requests that are new."""
     shared = stand_ins("daytona")
-    old_ids, old_requests = {machine["id"] for machine in shared.machines()}, shared.requests()
+    old_requests = shared.requests()
     return SimpleNamespace(
-        machines=lambda: [machine for machine in shared.machines() if machine["id"] not in old_ids],
+        machines=shared.machines,
         requests=lambda: shared.requests() - old_requests,
         inject=shared.inject,
     )

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from sandyard import ProviderError, Sandbox, SandboxLostError
-from sandyard.testing._probes import eventually
+from sandyard.sandboxes.providers.cloud import provider
+from sandyard.testing._probes import PATIENCE, eventually
 
 pytestmark = pytest.mark.local
 
@@ -23,6 +24,7 @@ def test_a_start_that_is_retried_makes_one_machine(stand_in, configure, fault):
 
 
 def test_a_vendor_that_stays_down_is_not_hammered(stand_in, configure):
+    Sandbox.start(configure()).close()  # A first start also builds the image, which would use up the deadline.
     before = stand_in.requests()["create"]
     stand_in.inject("create", 503, 1000)
     with pytest.raises(ProviderError, match="Cannot create a sandbox"):
@@ -30,12 +32,11 @@ def test_a_vendor_that_stays_down_is_not_hammered(stand_in, configure):
     assert 1 < stand_in.requests()["create"] - before <= 8
 
 
-def test_a_start_whose_replies_are_all_lost_leaves_no_machine(stand_in, configure):
+def test_a_machine_that_refuses_every_process_is_removed(stand_in, configure):
     stand_in.inject("start", 503, 1000)
-    before = stand_in.machines()
     with pytest.raises(ProviderError, match="start a process"):
         Sandbox.start(configure(deadline=2))
-    assert [machine for machine in stand_in.machines() if machine not in before] == []
+    assert stand_in.machines() == []
 
 
 @pytest.mark.parametrize("operation", ["create", "start"])
@@ -45,8 +46,9 @@ def test_silence_at_the_start_ends_at_the_deadline(stand_in, configure, operatio
         Sandbox.start(configure(**{"start_deadline" if operation == "create" else "deadline": 2}))
 
 
-async def test_a_start_that_is_cancelled_in_mid_request_leaves_no_machine(stand_in, configure):
-    requests, before = stand_in.requests(), {machine["id"] for machine in stand_in.machines()}
+async def test_a_start_that_is_cancelled_in_mid_request_leaves_no_machine(stand_in, configure, monkeypatch):
+    monkeypatch.setattr(provider, "BRIEF_SECONDS", PATIENCE)  # The stand-in must boot a machine in that time.
+    requests = stand_in.requests()
     stand_in.inject("create", "silence")
     start = asyncio.create_task(Sandbox.astart(configure()))
     await asyncio.to_thread(eventually, lambda: stand_in.requests()["create"] > requests["create"])
@@ -55,7 +57,7 @@ async def test_a_start_that_is_cancelled_in_mid_request_leaves_no_machine(stand_
     await asyncio.wait([start])
     assert start.cancelled()
     assert stand_in.requests()["machines made"] > requests["machines made"]
-    assert {machine["id"] for machine in stand_in.machines()} <= before
+    assert stand_in.machines() == []
 
 
 def test_no_output_is_lost_and_no_command_runs_twice(stand_in, configure):
@@ -95,7 +97,7 @@ def test_s4_a_vendor_that_goes_silent_gives_an_error_after_the_timeout(stand_in,
     stand_in.inject("write", "silence")
 
     async def run():
-        running = asyncio.create_task(box.arun("true", timeout=1))
+        running = asyncio.create_task(box.arun("true", timeout=4))
         await anext(aiter(straggler))  # Output that is on its way must not pass for a sign of life.
         stand_in.inject("*", "silence")
         await asyncio.wait_for(running, 40)

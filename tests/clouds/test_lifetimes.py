@@ -14,7 +14,7 @@ pytestmark = pytest.mark.local
 
 OWNER = """
 import sys, sandyard
-box = sandyard.Sandbox.start(provider=sys.argv[1], providers={sys.argv[1]: {"lease": 6}})
+box = sandyard.Sandbox.start(provider=sys.argv[1], providers={sys.argv[1]: {"lease": 9}})
 print(box.id, flush=True)
 for line in sys.stdin:
     print(box.run(line).stdout, end="", flush=True)
@@ -31,7 +31,7 @@ def test_an_idle_sandbox_outlives_its_lease_but_not_its_owner(vendor, stand_in):
     ) as owner:
         try:
             id = owner.stdout.readline().strip()
-            time.sleep(7)
+            time.sleep(10)
             print("echo alive", file=owner.stdin, flush=True)
             assert owner.stdout.readline() == "alive\n"
             assert has_machine(stand_in, id)

@@ -5,12 +5,13 @@ import random
 import subprocess
 import sys
 import time
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import pytest
 
 from sandyard import ConfigError, ProviderError, SandboxManager, SandyardWarning
-from sandyard.sandboxes import pool
+from sandyard.sandboxes import pool, state
 from sandyard.sandboxes.providers import Instance, Plan
 from sandyard.sandboxes.providers.local import LocalProvider
 from sandyard.testing._probes import PATIENCE, eventually
@@ -80,6 +81,7 @@ async def test_cap_holds_and_no_place_is_lost_under_cancellations(ledger: Ledger
         plans = [(chance.random(), chance.choice([None, None, 0, 1]), chance.random() ** 3) for _ in range(60)]
         outcomes = await asyncio.gather(*(use_briefly(*plan) for plan in plans), return_exceptions=True)
         assert {type(outcome) for outcome in outcomes} - {type(None)} == {TimeoutError}
+        await asyncio.gather(use(0, None), use(0, None))  # On a crowded machine, no other lease may have begun.
         await asyncio.to_thread(eventually, lambda: len(ledger.alive) == warm)
         await asyncio.gather(*(manager.aget(key, PATIENCE) for key in "abc"))
     assert (ledger.peak, ledger.alive) == (3, set())
@@ -140,10 +142,20 @@ def test_failing_setup_is_not_repeated_for_spares(
     assert ledger.attempts == 1
 
 
-async def test_setups_that_cannot_be_cached_do_not_all_take_turns(tmp_path: Path) -> None:
-    # The first leaves a server. The other two can end only if they run side by side.
+async def test_setups_that_cannot_be_cached_do_not_all_take_turns(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    locked, asked = state.locked, []
+
+    def count_and_lock(kind: str, name: str) -> AbstractAsyncContextManager[None]:
+        asked.append(kind)
+        (tmp_path / f"asked{asked.count('setup')}").touch()
+        return locked(kind, name)
+
+    monkeypatch.setattr(state, "locked", count_and_lock)
+    # The first keeps the other two waiting, and leaves a server. They can end only if they run side by side.
     setup = """
-        if mkdir /data/first; then sleep 2
+        if mkdir /data/first; then until [ -e /data/asked3 ]; do sleep 0.05; done; sleep 1.5
         else echo >> /data/met; until [ $(wc -l < /data/met) = 2 ]; do sleep 0.05; done; fi
         sleep 600 &
     """

@@ -7,6 +7,7 @@ import pytest
 from stand_in_daemon import REFUSAL, StandInDaemon
 
 from sandyard import Config, ProviderError, Sandbox
+from sandyard.sandboxes.providers.docker import images
 from sandyard.testing._probes import PATIENCE, eventually
 
 IMAGE = "example.com/team/tools:1.0"
@@ -33,6 +34,14 @@ async def ends_when_cancelled(start: asyncio.Task[Sandbox]) -> bool:
 def daemon(stand_in: StandInDaemon) -> StandInDaemon:
     stand_in.has_image = False
     return stand_in
+
+
+@pytest.fixture
+def turns_asked(monkeypatch: pytest.MonkeyPatch) -> list[object]:
+    """Gains an entry whenever a start comes to the lock around the pull."""
+    turn_at, asked = images.turn_at, []
+    monkeypatch.setattr(images, "turn_at", lambda lock, cancelled: asked.append(lock) or turn_at(lock, cancelled))
+    return asked
 
 
 def test_bar_adds_up_the_layers_on_stderr(daemon: StandInDaemon, capsys: pytest.CaptureFixture[str]) -> None:
@@ -81,9 +90,9 @@ def test_daemon_that_dies_midway_is_named(daemon: StandInDaemon) -> None:
         Sandbox.start(CONFIG)
 
 
-async def test_starts_at_the_same_time_pull_once(daemon: StandInDaemon) -> None:
+async def test_starts_at_the_same_time_pull_once(daemon: StandInDaemon, turns_asked: list[object]) -> None:
     starts = [await begin_pull(daemon) for _ in range(3)]
-    await asyncio.sleep(0.2)
+    await asyncio.to_thread(eventually, lambda: len(turns_asked) == 3)
     for _ in starts:
         daemon.pull_script.put("finish")
     await asyncio.gather(*starts, return_exceptions=True)
@@ -97,9 +106,11 @@ async def test_silent_pull_can_be_cancelled(daemon: StandInDaemon) -> None:
     assert daemon.containers_asked_for == []
 
 
-async def test_start_that_waits_for_anothers_pull_can_be_cancelled(daemon: StandInDaemon) -> None:
+async def test_start_that_waits_for_anothers_pull_can_be_cancelled(
+    daemon: StandInDaemon, turns_asked: list[object]
+) -> None:
     pulling, waiting = await begin_pull(daemon), await begin_pull(daemon)
-    await asyncio.sleep(0.2)
+    await asyncio.to_thread(eventually, lambda: len(turns_asked) == 2)
     assert await ends_when_cancelled(waiting)
     daemon.pull_script.put("finish")
     with pytest.raises(ProviderError, match=REFUSAL):

@@ -11,6 +11,7 @@ import pytest
 from sandyard.backends import HostBackend
 from sandyard.sandboxes.guest import files, search
 from sandyard.sandboxes.guest.tree import Tree
+from sandyard.testing._probes import eventually
 
 
 @pytest.fixture
@@ -58,10 +59,14 @@ def test_link_swapped_in_a_loop_never_reaches_the_canary(backend, mount, canary,
                 with suppress(OSError):
                     os.rename(mount / old, mount / new)
 
-    swapper = threading.Thread(target=swap)
+    def meets_the_link():
+        reads.extend(backend.read("/folder/canary") for _ in range(300))
+        return any("leads out" in (read.error or "") for read in reads)
+
+    swapper, reads = threading.Thread(target=swap), []
     swapper.start()
     try:
-        reads = [backend.read("/folder/canary") for _ in range(300)]
+        eventually(meets_the_link)
         searches = [backend.grep("top") for _ in range(100)]
         for _ in range(50):
             backend.edit("/folder/canary", "top", "no")
@@ -70,7 +75,6 @@ def test_link_swapped_in_a_loop_never_reaches_the_canary(backend, mount, canary,
     finally:
         done.set()
         swapper.join()
-    assert any("leads out" in (read.error or "") for read in reads), "the link was never met"
     assert "secret" not in repr(reads + searches)
     assert os.listdir(canary.parent) == ["canary"]
     assert canary.read_text() == "top secret"
