@@ -170,11 +170,15 @@ def running_stand_ins(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Call
 def stand_ins(
     running_stand_ins: Callable[[str], StandIn], monkeypatch: pytest.MonkeyPatch
 ) -> Iterator[Callable[[str], StandIn]]:
-    """Call it with a vendor to point that SDK at its stand-in. Its faults and machines end with the test."""
+    """Call it with a vendor to point that SDK at its stand-in, whose counts then start from zero.
+
+    Its faults and machines end with the test.
+    """
     used = []
 
     def use(vendor: str) -> StandIn:
         used.append(running_stand_ins(vendor))
+        used[-1].zero_counts()
         for name, value in used[-1].variables.items():
             monkeypatch.setenv(name, value)
         return used[-1]

@@ -40,10 +40,9 @@ def test_the_agent_leaves_its_report_on_the_host_but_not_its_script(provider_in_
 @pytest.mark.parametrize("vendor", ["e2b", "modal", "daytona"])
 def test_the_agent_does_the_same_on_a_cloud_with_one_setting_changed(vendor, stand_ins, monkeypatch, tmp_path):
     stand_in = stand_ins(vendor)
-    made = stand_in.requests()["machines made"]
     monkeypatch.setenv("SANDYARD_PROVIDER", vendor)
     check_the_health_report(tmp_path)
-    assert stand_in.requests()["machines made"] == made + 1
+    assert stand_in.requests()["machines made"] == 1
 
 
 def check_the_health_report(tmp_path):

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from contextlib import aclosing
-from types import SimpleNamespace
 
 import pytest
 from daytona import v2 as sdk
@@ -21,14 +20,7 @@ pytestmark = pytest.mark.local
 
 @pytest.fixture
 def stand_in(stand_ins):
-    """It outlives a test, so this shows only the requests that are new."""
-    shared = stand_ins("daytona")
-    old_requests = shared.requests()
-    return SimpleNamespace(
-        machines=shared.machines,
-        requests=lambda: shared.requests() - old_requests,
-        inject=shared.inject,
-    )
+    return stand_ins("daytona")
 
 
 @pytest.fixture

@@ -59,12 +59,11 @@ async def test_a_direct_network_still_lets_no_public_traffic_in(stand_in, accoun
 
 
 async def test_a_template_is_built_once_for_each_image_and_size(stand_in, account):
-    before = stand_in.requests().get("build", 0)
     await asyncio.gather(*(account.create(order(name, image="example.com/once")) for name in "ab"))
     await E2BAccount(os.environ).create(order("c", image="example.com/once"))
-    assert stand_in.requests()["build"] == before + 1
+    assert stand_in.requests()["build"] == 1
     await account.create(order("d", image="example.com/once", limits={"memory": "512m"}))
-    assert stand_in.requests()["build"] == before + 2
+    assert stand_in.requests()["build"] == 2
 
 
 def test_a_template_keeps_its_own_size_and_says_so(stand_in):

@@ -15,12 +15,11 @@ pytestmark = pytest.mark.local
 
 @pytest.mark.parametrize("fault", [429, 503, "lost reply"])
 def test_a_start_that_is_retried_makes_one_machine(stand_in, configure, fault):
-    made = stand_in.requests()["machines made"]
     stand_in.inject("create", fault, 2)
     with Sandbox.start(configure()) as box:
         assert box.run("echo hi").stdout == "hi\n"
         assert stand_in.machine_of(box)
-    assert stand_in.requests()["machines made"] == made + 1
+    assert stand_in.requests()["machines made"] == 1
 
 
 def test_a_vendor_that_stays_down_is_not_hammered(stand_in, configure):
@@ -48,15 +47,14 @@ def test_silence_at_the_start_ends_at_the_deadline(stand_in, configure, operatio
 
 async def test_a_start_that_is_cancelled_in_mid_request_leaves_no_machine(stand_in, configure, monkeypatch):
     monkeypatch.setattr(provider, "BRIEF_SECONDS", PATIENCE)  # The stand-in must boot a machine in that time.
-    requests = stand_in.requests()
     stand_in.inject("create", "silence")
     start = asyncio.create_task(Sandbox.astart(configure()))
-    await asyncio.to_thread(eventually, lambda: stand_in.requests()["create"] > requests["create"])
+    await asyncio.to_thread(eventually, lambda: stand_in.requests()["create"] > 0)
     start.cancel()
     stand_in.heal()
     await asyncio.wait([start])
     assert start.cancelled()
-    assert stand_in.requests()["machines made"] > requests["machines made"]
+    assert stand_in.requests()["machines made"] > 0
     assert stand_in.machines() == []
 
 

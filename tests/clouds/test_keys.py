@@ -54,11 +54,10 @@ def test_a_third_partys_missing_sdk_is_named_and_no_extra_of_ours():
 
 
 def test_a_missing_key_is_named_before_any_request(stand_in, configure, keys):
-    before = stand_in.requests()
     with pytest.raises(ProviderError, match=next(iter(keys))):
         Sandbox.start(configure())
-    assert stand_in.requests()["create"] == before["create"]
-    assert stand_in.requests()["list"] == before["list"]
+    assert stand_in.requests()["create"] == 0
+    assert stand_in.requests()["list"] == 0
 
 
 def test_a_wrong_key_is_named_but_not_shown(configure, keys, monkeypatch):

@@ -93,10 +93,9 @@ async def test_lifetimes_stay_in_modals_range(stand_in, account, asked, timeouts
     ],
 )
 def test_what_modal_cannot_give_is_refused_before_it_is_ordered(stand_in, fields, message):
-    before = stand_in.requests().get("create")
     with pytest.raises(ConfigError, match=message):
         Sandbox.start(provider="modal", **fields)
-    assert stand_in.requests().get("create") == before
+    assert stand_in.requests()["create"] == 0
 
 
 def test_an_image_that_does_not_build_gives_modals_reason(stand_in):

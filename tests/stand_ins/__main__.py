@@ -16,6 +16,9 @@ async def answer(cloud, question, *arguments):
             return [{name: getattr(machine, name) for name in _SHOWN} for machine in cloud.machines.values()]
         case "requests":
             return {**cloud.requests, "machines made": cloud.created}
+        case "zero counts":
+            cloud.requests.clear()
+            cloud.created = 0
         case "inject":
             cloud.faults.append(dict(zip(("operation", "fault", "times"), arguments, strict=True)))
         case "heal":

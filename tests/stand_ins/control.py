@@ -29,8 +29,11 @@ class StandIn:
         return machine
 
     def requests(self):
-        """How many there have been of each operation, and how many "machines made"."""
+        """How many there have been of each operation, and how many "machines made", since `zero_counts`."""
         return Counter(self._ask("requests"))
+
+    def zero_counts(self):
+        self._ask("zero counts")
 
     def inject(self, operation, fault, times=1):
         """`fault` is 429, 503, "lost reply", "cut", "delay", or "silence", which lasts until `heal`."""
