@@ -15,7 +15,7 @@ from sandyard.sandboxes.concurrency.closeable import Closeable
 
 
 class IdleSandbox(Closeable):
-    provider = "local"
+    provider, image = "local", "idle"
 
     @classmethod
     async def astart(cls, _config: object) -> "IdleSandbox":

@@ -12,7 +12,7 @@ from sandyard.sandboxes.errors import ConfigError, ProviderError, SandboxLostErr
 
 if TYPE_CHECKING:
     from sandyard.sandboxes.batch.api import arun_batch, run_batch
-    from sandyard.sandboxes.batch.results import Outcome
+    from sandyard.sandboxes.batch.results import CaseResult, Outcome, TaskFailure
     from sandyard.sandboxes.entries import Entry, Match
     from sandyard.sandboxes.environments.snapshots import Snapshot
     from sandyard.sandboxes.lifecycle.info import ManagedSandbox, ManagerStats, SandboxInfo
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "CaseResult",
     "Chunk",
     "CommandError",
     "Config",
@@ -47,6 +48,7 @@ __all__ = [
     "SandyardError",
     "SandyardWarning",
     "Snapshot",
+    "TaskFailure",
     "Usage",
     "__version__",
     "arun_batch",
@@ -56,6 +58,7 @@ __all__ = [
 # The module that defines each public name. A name is imported on first use, so that a short program loads only what it
 # needs.
 _MODULES = {
+    "CaseResult": "batch.results",
     "Chunk": "results",
     "CommandError": "results",
     "Config": "settings.config",
@@ -73,6 +76,7 @@ _MODULES = {
     "SandboxInfo": "lifecycle.info",
     "SandboxManager": "manager",
     "Snapshot": "environments.snapshots",
+    "TaskFailure": "batch.results",
     "Usage": "results",
     "arun_batch": "batch.api",
     "run_batch": "batch.api",

@@ -15,10 +15,11 @@ from sandyard.cli.messages import reporting_failures
 from sandyard.sandboxes.batch.artifacts import prepare_root
 from sandyard.sandboxes.batch.execution import try_out
 from sandyard.sandboxes.batch.feed import on_demand
+from sandyard.sandboxes.batch.grading.privacy import PrivateFiles
 from sandyard.sandboxes.batch.results import Outcome
 from sandyard.sandboxes.batch.results_file import ResultsFile
 from sandyard.sandboxes.batch.runner import run_tasks
-from sandyard.sandboxes.batch.sources import count_tasks, read_stdin, read_tasks, require_trusted
+from sandyard.sandboxes.batch.sources import Rules, count_tasks, read_stdin, read_tasks, require_trusted
 from sandyard.sandboxes.batch.tasks import Task
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.mounts.checks import require_out_of_reach
@@ -39,11 +40,11 @@ def batch(
     *,
     flags: options.SandboxFlags,
 ) -> None:
-    """Run many tasks, each in a fresh sandbox.
+    """Run or grade many tasks, each in a fresh sandbox.
 
-    A task is a JSON object such as {"id": "t1", "command": "python main.py"}. It may also have the keys "files",
-    "stdin", "timeout", "limits" and "collect". The exit code is 0 if every task was run, even if some of the tasks'
-    commands failed.
+    A task is a JSON object such as {"id": "t1", "command": "python main.py"}, with keys such as "files", "stdin" and
+    "limits". One with "cases" or "tests" gets a verdict. The exit code is 0 if every task was run, even if some of them
+    failed.
     """
     from sandyard.cli.batch_display import BatchDisplay
 
@@ -51,11 +52,14 @@ def batch(
         config = flags.load_config()
         if resume and overwrite:
             raise ConfigError("--resume keeps earlier results and --overwrite drops them. Give only one.")
-        path, can_collect = None if tasks_file == "-" else Path(tasks_file), artifacts is not None
+        path = None if tasks_file == "-" else Path(tasks_file)
         if path:
             require_trusted(path, config)
         require_out_of_reach(out, config, f"The results file {out}", "a task could forge it or swap it for a link")
-        total = count_tasks(path, can_collect) if path else None
+        # Standard input may be redirected from a file, to which /dev/stdin then leads.
+        files = {f"The tasks file {path or 'on stdin'}": path or Path("/dev/stdin"), f"The results file {out}": out}
+        rules = Rules(artifacts is not None, PrivateFiles(config, files))
+        total = count_tasks(path, rules) if path else None
         if out.is_file() and os.path.samestat(out.stat(), os.stat(path or 0)):
             raise ConfigError(f"{out} is the tasks file. Give --out another name.")
         root = prepare_root(artifacts, config) if artifacts else None
@@ -68,10 +72,10 @@ def batch(
             earlier = results.keep_earlier() if resume else {}
             # Test the provider before changing the results file, so that a broken provider does not destroy earlier
             # results.
-            config = background.run(try_out(config))
+            config = background.run(try_out(config, rules.private))
             results.begin()
             with BatchDisplay(total, out) as display:
-                tasks = read_tasks(path, can_collect) if path else read_stdin(can_collect)
+                tasks = read_tasks(path, rules) if path else read_stdin(rules)
                 outcomes = run_tasks(on_demand(_unfinished(tasks, earlier, display.skip)), config, jobs, root)
                 asyncio.run(_deliver(outcomes, results.append, display.add))
     raise typer.Exit(0 if display.every_task_ran else 1)

@@ -32,6 +32,7 @@ class BatchDisplay:
         self._results_file = results_file
         self._counts = Counter({_PASSED: 0, _FAILED: 0})
         self._skipped = self._skipped_errors = 0
+        self._has_verdicts = False
         self._started = self._last_line = time.monotonic()
         self._live = Live(console=Console(stderr=True), transient=True, get_renderable=self._render)
 
@@ -63,6 +64,7 @@ class BatchDisplay:
             say(f"task {outcome.id!r} {_NOT_RUN}: {outcome.error}")
         for name, reason in outcome.uncollected.items():
             say(f"task {outcome.id!r}: {name!r} was not collected: {reason}")
+        self._has_verdicts |= outcome.verdict is not None
         # Update a copy, because the progress bar reads the counts from another thread.
         counts = self._counts.copy()
         counts[_label(outcome)] += 1
@@ -90,6 +92,8 @@ class BatchDisplay:
 
     def _counts_text(self) -> str:
         parts = [f"{count} {label}" for label, count in self._counts.items()]
+        if self._has_verdicts:  # Beside "3 wrong answer", "0 failed" would be misleading.
+            parts = [part for part in parts if part != f"0 {_FAILED}"]
         if self._skipped:
             errors = f" ({self._skipped_errors} with an error)" if self._skipped_errors else ""
             parts.append(f"{self._skipped} done earlier{errors}")
@@ -99,6 +103,8 @@ class BatchDisplay:
 def _label(outcome: Outcome) -> str:
     if outcome.result is None:
         return _NOT_RUN
+    if outcome.verdict:
+        return outcome.verdict.replace("_", " ")
     if outcome.result.limit:
         return f"hit the {outcome.result.limit} limit"
     return _FAILED if outcome.result.exit_code else _PASSED

@@ -31,6 +31,8 @@ def run_batch(
     have received. `artifacts` is the host folder that receives the files that tasks name in `collect`. `config` and
     `fields` are the same as for `Sandbox.start`.
 
+    A task with `cases` or `tests` is graded, and its outcome has a `verdict`.
+
     Closing the generator, or letting it be garbage collected, destroys the sandboxes that are still running.
 
     Raises `ConfigError` for an invalid task, `ProviderError` if the provider keeps failing, and any exception that
@@ -70,28 +72,36 @@ async def arun_batch(
     from sandyard.sandboxes.batch.artifacts import prepare_root
     from sandyard.sandboxes.batch.execution import try_out
     from sandyard.sandboxes.batch.feed import on_demand
+    from sandyard.sandboxes.batch.grading.privacy import PrivateFiles
     from sandyard.sandboxes.batch.runner import run_tasks
-    from sandyard.sandboxes.batch.sources import acheck_tasks, check_tasks, count_tasks, read_tasks, require_trusted
+    from sandyard.sandboxes.batch.sources import (
+        Rules,
+        acheck_tasks,
+        check_tasks,
+        count_tasks,
+        read_tasks,
+        require_trusted,
+    )
 
     if type(jobs) is not int or jobs < 1:
         raise ConfigError(f"jobs: must be a whole number, 1 or more, not {jobs!r:.80}")
-    can_collect = artifacts is not None
-    if isinstance(tasks, str | os.PathLike):
-        path = Path(tasks)
-        await background.arun(background.in_thread(lambda: count_tasks(path, can_collect)))
-        source = on_demand(read_tasks(path, can_collect))
-    elif isinstance(tasks, AsyncIterable):
-        source = acheck_tasks(tasks, can_collect)
-    else:
-        source = on_demand(check_tasks(iter(tasks), can_collect))
+    path = Path(tasks) if isinstance(tasks, str | os.PathLike) else None
 
-    def settle() -> tuple[Config, Path | None]:
+    def settle() -> tuple[Config, Rules, Path | None]:
         settings = resolve_config(config, fields)
-        if isinstance(tasks, str | os.PathLike):
-            require_trusted(Path(tasks), settings)
-        return settings, None if artifacts is None else prepare_root(Path(artifacts), settings)
+        rules = Rules(artifacts is not None, PrivateFiles(settings, {f"The tasks file {path}": path} if path else {}))
+        if path:
+            require_trusted(path, settings)
+            count_tasks(path, rules)
+        return settings, rules, None if artifacts is None else prepare_root(Path(artifacts), settings)
 
-    settings, root = await background.arun(background.in_thread(settle))
-    async with aclosing(run_tasks(source, await try_out(settings), jobs, root)) as outcomes:
+    settings, rules, root = await background.arun(background.in_thread(settle))
+    if isinstance(tasks, str | os.PathLike):
+        source = on_demand(read_tasks(Path(tasks), rules))
+    elif isinstance(tasks, AsyncIterable):
+        source = acheck_tasks(tasks, rules)
+    else:
+        source = on_demand(check_tasks(iter(tasks), rules))
+    async with aclosing(run_tasks(source, await try_out(settings, rules.private), jobs, root)) as outcomes:
         async for outcome in outcomes:
             yield outcome

@@ -12,7 +12,7 @@ from pathlib import Path
 from sandyard.sandboxes.batch.results import TaskId
 from sandyard.sandboxes.batch.tasks import Task
 from sandyard.sandboxes.concurrency import background
-from sandyard.sandboxes.errors import SandyardError
+from sandyard.sandboxes.errors import ConfigError, SandyardError
 from sandyard.sandboxes.mounts.checks import require_out_of_reach
 from sandyard.sandboxes.session import transfer
 from sandyard.sandboxes.session.session import Session
@@ -29,7 +29,10 @@ def prepare_root(folder: Path, config: Config) -> Path:
     folder = folder.expanduser()
     require_out_of_reach(folder / "task", config, f"The artifacts folder {folder}", "one task could change another's")
     root = Path(os.path.realpath(folder))
-    root.mkdir(parents=True, exist_ok=True)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"The artifacts folder {folder} cannot be made: {error.strerror}.") from None
     return root
 
 

@@ -6,14 +6,16 @@ Later releases must be able to read these lines, so keys may be added but never 
 import json
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
 from sandyard.sandboxes.results import Result
 
 FORMAT_VERSION = 1
 
 TaskId = str | int | float
+Verdict = Literal["passed", "wrong_answer", "runtime_error", "build_error", "time_limit", "memory_limit", "other_limit"]
 
 # The keys that come from a `Result`, with their values for a task that has none.
 _NO_RESULT = {
@@ -29,6 +31,33 @@ _NO_RESULT = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class CaseResult:
+    """The verdict on one case of a graded task, and what the program used for it."""
+
+    verdict: Verdict
+    cpu_time: float
+    """The seconds of CPU time that the program and its children used."""
+    peak_memory: int
+    """The most bytes of memory that the program and its children held at once."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskFailure:
+    """Says why a graded task did not pass. Its texts are short excerpts, and may come from untrusted code."""
+
+    message: str
+    """What went wrong, such as `"Line 3 differs"`, or a traceback."""
+    case: int | None = None
+    """The index of the failed case, from 0, or `None` if the task failed before its first case."""
+    input: str | None = None
+    """The start of the case's `stdin`. With `tests`, this is their last call to the candidate."""
+    expected: str | None = None
+    """The expected output, from the line in which the real output differs."""
+    actual: str | None = None
+    """The real output, from that line. With `tests`, this is what their last call returned."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """The outcome of one task in a batch: either the command's `result`, or the `error` that prevented one."""
@@ -42,6 +71,16 @@ class Outcome:
     """The host folder that holds the files that the task named in `collect`."""
     uncollected: Mapping[str, str] = field(default_factory=dict)
     """The names in `collect` that could not be copied to `artifacts`, each with the reason."""
+    verdict: Verdict | None = None
+    """The verdict on a task that has `cases` or `tests`. It is `None` for any other task, and after an `error`."""
+    cases: tuple[CaseResult, ...] = ()
+    """The cases that were run, in order, up to the first that failed. A task's `tests` count as one case."""
+    failure: TaskFailure | None = None
+    """Why the verdict is not `"passed"`."""
+    group: TaskId | None = None
+    """The task's `group`."""
+    metadata: Any = None
+    """The task's `metadata`."""
 
 
 def result_line(result: Result | None, **labels: object) -> str:
@@ -52,6 +91,11 @@ def result_line(result: Result | None, **labels: object) -> str:
 def outcome_line(outcome: Outcome) -> str:
     """Return an outcome as one line of a results file, with its checksum."""
     labels: dict[str, object] = {"id": outcome.id}
+    labels |= {key: value for key in ("group", "metadata") if (value := getattr(outcome, key)) is not None}
+    if outcome.verdict:
+        labels |= {"verdict": outcome.verdict, "cases": [asdict(case) for case in outcome.cases]}
+    if outcome.failure:
+        labels["failure"] = asdict(outcome.failure)
     if outcome.error is not None:
         labels |= {"error": outcome.error, "started": outcome.started}
     if outcome.artifacts:
@@ -66,6 +110,7 @@ def checksum(record: Mapping[str, object]) -> str:
     The output is not covered, so users may still reformat a line, shorten its output or add keys.
     """
     values = ["error" in record, *(record.get(key) for key in ("id", "started", "exit_code", "limit"))]
+    values += [record["verdict"]] if "verdict" in record else []
     return f"{zlib.crc32(json.dumps(values).encode()):08x}"
 
 

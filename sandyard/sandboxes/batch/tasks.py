@@ -1,38 +1,78 @@
 """Parses and validates tasks. A tasks file has one JSON object on each line."""
 
 import difflib
-import itertools
 import json
-import math
+import posixpath
 import reprlib
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import Any
 
+from sandyard.sandboxes.batch.grading.comparison import Comparison
 from sandyard.sandboxes.batch.results import TaskId
-from sandyard.sandboxes.settings.config import Limits
-from sandyard.sandboxes.settings.units import format_size, parse_time_limit
+from sandyard.sandboxes.batch.task_values import MAX_METADATA_DEPTH, PARSERS, Case
+from sandyard.sandboxes.settings.config import Config, Limits
+from sandyard.sandboxes.settings.units import format_size
 
-MAX_LINE_BYTES = 16 * 1024**2
-MAX_COLLECTED_NAMES = 100
+MAX_LINE_BYTES = 256 * 1024**2
+PROGRAM_FILE = "__main__.py"
 
 _EXAMPLE = '{"id": "t1", "command": "python main.py"}'
+# Names that people and datasets use for our keys.
+_HINTS = {
+    "expected expected_output output outputs stdout answer inputs": (
+        'put it in \'cases\', as in "cases": [{"stdin": "1 2", "expected": "3"}]'
+    ),
+    "input": "did you mean 'stdin'?",
+    "cmd run": "did you mean 'command'?",
+    "code source program solution completion": "put Python source in 'python', and other source in 'files'",
+    "test_cases testcases": "did you mean 'cases'?",
+    "compile": "did you mean 'build'?",
+    "task_id problem_id": "use 'id' for this task, and 'group' for the problem that it is a sample of",
+    "time_limit memory_limit": 'put it in \'limits\', as in "limits": {"cpu_time": 2, "memory": "256m"}',
+}
+_CONFLICTS = (
+    ("command", "python", "keep one"),
+    ("tests", "cases", "keep one, or make two tasks"),
+    ("tests", "command", "put the candidate's source in 'python'"),
+    ("stdin", "cases", "give each case its own 'stdin'"),
+    ("stdin", "tests", "the tests pass their input as arguments"),
+)
+_NEEDS = (
+    ("tests", "python", "the candidate's source"),
+    ("tests", "entry_point", "the name of the function to test"),
+    ("entry_point", "tests", "Python source that defines check(candidate)"),
+    ("compare", "cases", "whose output it compares"),
+    ("tolerance", "cases", "whose output it compares"),
+)
 
 
 @dataclass(frozen=True)
 class Task:
-    """One command to run in a fresh sandbox, with its input files and settings."""
+    """A program to run in a fresh sandbox, with its input files, its settings, and what grades it."""
 
     id: TaskId
-    command: str | list[str]
+    command: str | list[str] | None = None
     files: Mapping[str, str] = field(default_factory=dict)
     stdin: str | None = None
     timeout: float | None = None
     limits: Limits | None = None
     collect: tuple[str, ...] = ()
+    python: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    build: str | list[str] | None = None
+    cases: tuple[Case, ...] = ()
+    compare: Comparison = "lines"
+    tolerance: float | None = None
+    tests: str | None = None
+    entry_point: str | None = None
+    group: TaskId | None = None
+    metadata: Any = None
+
+    @property
+    def is_graded(self) -> bool:
+        return bool(self.cases) or self.tests is not None
 
 
 def parse_line(line: bytes) -> Task | None:
@@ -47,7 +87,7 @@ def parse_line(line: bytes) -> Task | None:
     except json.JSONDecodeError as error:
         raise ValueError(_explain_syntax(error)) from None
     except RecursionError:
-        raise ValueError("nested too deeply; a task has at most 2 levels") from None
+        raise ValueError(f"nested too deeply; 'metadata' may have at most {MAX_METADATA_DEPTH} levels") from None
 
 
 def _explain_syntax(error: json.JSONDecodeError) -> str:
@@ -72,90 +112,45 @@ def parse_task(record: object) -> Task:
         raise ValueError(f"a task must be a JSON object, such as {_EXAMPLE}")
     fields = {}
     for key, value in record.items():
-        if key not in _PARSERS:
-            nearest = difflib.get_close_matches(str(key)[:100].lower(), _PARSERS, n=1, cutoff=0.4)
-            hint = f"did you mean {nearest[0]!r}?" if nearest else f"the keys are {', '.join(_PARSERS)}"
-            raise ValueError(f"unknown key {reprlib.repr(key)}; {hint}")
+        if key not in PARSERS:
+            raise ValueError(f"unknown key {reprlib.repr(key)}; {_hint_for(str(key))}")
         # Tables exported to JSON write null for an empty cell.
         if value is not None:
             try:
-                fields[key] = _PARSERS[key](value)
+                fields[key] = PARSERS[key](value)
             except ValueError as error:
                 raise ValueError(f"{key!r}: {error}") from None
-    for key in ("id", "command"):
-        if key not in fields:
-            raise ValueError(f"{key!r} is missing; a task looks like {_EXAMPLE}")
+    _require_consistent(fields)
     return Task(**fields)
 
 
-def _parse_id(value: object) -> object:
-    if (isinstance(value, str) and value) or type(value) is int or (type(value) is float and math.isfinite(value)):
-        return value
-    raise ValueError(f"expected a number or a non-empty string, not {reprlib.repr(value)}")
+def _hint_for(key: str) -> str:
+    key = key[:100].lower().replace("-", "_")
+    for spellings, hint in _HINTS.items():
+        if key in spellings.split():
+            return hint
+    if key in Limits.model_fields and key not in PARSERS:
+        return f'put it in \'limits\', as in "limits": {{"{key}": ...}}'
+    if key in Config.model_fields and key not in PARSERS:
+        return "that is a setting of the whole batch, so give it as a flag or in the configuration"
+    if nearest := difflib.get_close_matches(key, PARSERS, n=1, cutoff=0.7):
+        return f"did you mean {nearest[0]!r}?"
+    return f"put your own data in 'metadata'. The keys are {', '.join(PARSERS)}"
 
 
-def _parse_command(value: object) -> str | list[str]:
-    if isinstance(value, list | tuple) and value:
-        return [_parse_word(value[0]), *(word if word == "" else _parse_word(word) for word in value[1:])]
-    return _parse_word(value)
-
-
-def _parse_files(value: object) -> dict[str, str]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f'expected names and contents, such as {{"main.py": "print(1)"}}, not {reprlib.repr(value)}')
-    return {_parse_word(name): _parse_text(content) for name, content in value.items()}
-
-
-def _parse_limits(value: object) -> Limits:
-    if isinstance(value, Limits):
-        return value
-    if not isinstance(value, Mapping):
-        raise ValueError(f'expected limits and values, such as {{"memory": "2g"}}, not {reprlib.repr(value)}')
-    return Limits(**{str(key): limit for key, limit in value.items() if limit is not None})
-
-
-def _parse_collect(value: object) -> tuple[str, ...]:
-    if not isinstance(value, list | tuple) or len(value) > MAX_COLLECTED_NAMES:
-        raise ValueError(
-            f'expected a list of at most {MAX_COLLECTED_NAMES} paths, such as ["out.csv"], not {reprlib.repr(value)}'
-        )
-    paths = [PurePosixPath(_parse_word(name)) for name in value]
-    for path in paths:
-        if path.is_absolute() or not path.parts or ".." in path.parts:
-            raise ValueError(f'{reprlib.repr(str(path))} must be a path below the working folder, with no ".."')
-    # Refuse a path inside another, even where the host ignores letter case. Collecting the outer path could create a
-    # link that the inner one would then follow.
-    for outer, inner in itertools.pairwise(sorted(paths, key=_folded)):
-        if _folded(inner)[: len(outer.parts)] == _folded(outer):
-            raise ValueError(f"{reprlib.repr(str(outer))} already covers {reprlib.repr(str(inner))}; keep one")
-    return tuple(map(str, paths))
-
-
-def _folded(path: PurePosixPath) -> list[str]:
-    return unicodedata.normalize("NFD", str(path)).casefold().split("/")
-
-
-def _parse_word(value: object) -> str:
-    """Validate a command, an argument or a path, which must be a non-empty string without NUL characters."""
-    text = _parse_text(value)
-    if not text or "\0" in text:
-        raise ValueError(f"expected a non-empty string with no NUL in it, not {reprlib.repr(value)}")
-    return text
-
-
-def _parse_text(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"expected a string, not {reprlib.repr(value)}")
-    value.encode()  # This raises for a lone surrogate, which JSON allows but UTF-8 cannot encode.
-    return value
-
-
-_PARSERS: dict[str, Callable[[object], Any]] = {
-    "id": _parse_id,
-    "command": _parse_command,
-    "files": _parse_files,
-    "stdin": _parse_text,
-    "timeout": parse_time_limit,
-    "limits": _parse_limits,
-    "collect": _parse_collect,
-}
+def _require_consistent(given: Mapping[str, Any]) -> None:
+    """Refuse a combination of keys in which one would be ignored."""
+    if "id" not in given:
+        raise ValueError(f"'id' is missing; a task looks like {_EXAMPLE}")
+    for one, other, advice in _CONFLICTS:
+        if one in given and other in given:
+            raise ValueError(f"{one!r} and {other!r} cannot be combined; {advice}")
+    for key, needed, what in _NEEDS:
+        if key in given and needed not in given:
+            raise ValueError(f"{key!r} needs {needed!r}, {what}")
+    if "command" not in given and "python" not in given:
+        raise ValueError(f"'command' is missing; a task looks like {_EXAMPLE}, or has a program's source in 'python'")
+    if "tolerance" in given and given.get("compare") != "tokens":
+        raise ValueError('\'tolerance\' needs "compare": "tokens"')
+    if "python" in given and PROGRAM_FILE in map(posixpath.normpath, given.get("files", ())):
+        raise ValueError(f"'files' cannot have {PROGRAM_FILE}, which is the file that 'python' is written to")

@@ -78,6 +78,7 @@ class _Call:
     """The state of one call: its unread frames, each side's credit, and the time left for the guest to reply."""
 
     number: int  # assigned by `Channel._open`
+    takes_messages = False
 
     def __init__(self, reply_timeout: float, is_transfer: bool = False, window: int = frames.WINDOW) -> None:
         self.inbox: deque[Arrival] = deque()
@@ -99,7 +100,7 @@ class _Call:
             self.credit += credit
             self.got_credit.wake()
             return
-        if kind in (frames.DATA, frames.STDERR):
+        if kind in (frames.DATA, frames.STDERR) or (kind == frames.MESSAGES and self.takes_messages):
             self._count_output(body)
         elif kind not in _ENDINGS:
             raise ProtocolError("a frame that only the host may send")
@@ -185,6 +186,7 @@ class Channel:
         on_data: OnData | None = None,
         max_reply: int | None = None,
         window: int = frames.WINDOW,
+        takes_messages: bool = False,
     ) -> T:
         """Send one request, and return the reply after validating it with `reply`.
 
@@ -199,7 +201,7 @@ class Channel:
         if self._ending:
             await self._close_and_raise()
         call = _Call(reply_timeout, is_transfer, window)
-        call.max_reply = max_reply or call.max_reply
+        call.max_reply, call.takes_messages = max_reply or call.max_reply, takes_messages
         self._open(call, operation, arguments)
         # Create this task before waking the writer, so that available input is sent in one write with the request.
         feeder = asyncio.create_task(self._feed(call, send)) if send else None

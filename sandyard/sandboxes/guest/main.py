@@ -101,9 +101,11 @@ class Guest:
             "pid": lambda handle: self._context.first_pids.get(handle),
             "signal": self._context.signal,
             "resize": self._context.resize,
+            "check_timeout": self._context.check_timeout,
         }
         self._handlers: dict[str, Callable[[Call], object]] = {
             "run": lambda call: Command(self._context, call, **call.arguments).start(),
+            "run_task": self._run_task,
             "accept": lambda call: self._proxy_port.offer(call),
             "connect": self._connect,
             "usage": self._context.report_usage,
@@ -144,6 +146,11 @@ class Guest:
         from sandyard.sandboxes.guest.channel.tunnels import connect
 
         connect(self.loop, call)
+
+    def _run_task(self, call: Call) -> None:
+        from sandyard.sandboxes.guest.commands.task_command import TaskCommand
+
+        TaskCommand(self._context, call, **call.arguments).start()
 
     def _run_python(self, call: Call) -> None:
         from sandyard.sandboxes.guest.commands.python_session import Sessions

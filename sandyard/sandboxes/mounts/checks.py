@@ -68,6 +68,24 @@ def require_out_of_reach(path: Path, config: Config, subject: str, risk: str) ->
             raise ConfigError(f"{subject} is in the writable mount {point}, where {risk}. Keep it outside that folder.")
 
 
+def mount_showing(path: Path, config: Config) -> str | None:
+    """Return the point of a mount, of any kind, in which a sandbox could read `path`, or `None` if there is none."""
+    real = Path(os.path.realpath(path))
+    sources = {point: Path(os.path.realpath(mount.source)) for point, mount in config.mounts.items()}
+    return next((point for point, source in sources.items() if is_inside(real, source)), None)
+
+
+def unchangeable_mounts(config: Config) -> dict[str, Mount]:
+    """Return the mounts that show nothing which a sandbox with these settings could change on the host."""
+    sources = {point: Path(os.path.realpath(mount.source)) for point, mount in config.mounts.items()}
+    writable = [sources[point] for point, mount in config._shared_mounts().items() if not mount.read_only]
+    return {
+        point: config.mounts[point]
+        for point, source in sources.items()
+        if not any(is_inside(source, folder) or is_inside(folder, source) for folder in writable)
+    }
+
+
 def is_inside(real_path: Path, real_folder: Path) -> bool:
     """Return whether `real_path` is `real_folder` or is under it. Both must have their links resolved.
 

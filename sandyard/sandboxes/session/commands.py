@@ -18,6 +18,8 @@ from sandyard.sandboxes.session.session import RemotePath, Session
 from sandyard.sandboxes.settings.section import as_config_error
 from sandyard.sandboxes.settings.units import checked_time_limit, finite_or_none
 from sandyard.sandboxes.settings.values import Variables
+from sandyard.sandboxes.shared.frames import MESSAGES
+from sandyard.sandboxes.shared.protocol import MOST_SLOWDOWN
 
 Command = str | Sequence[str | os.PathLike[str]]
 Input = str | bytes | AsyncIterable[bytes]
@@ -75,10 +77,19 @@ async def send_command(
     output: CommandOutput,
     stdin: AsyncIterator[bytes] | None,
     on_data: OnData | None,
+    *,
+    is_task: bool = False,
+    on_messages: Callable[[bytes], object] | None = None,
 ) -> Result:
-    """Send a request from `build_request` to the guest and wait for the result. Failures are logged too."""
+    """Send a request from `build_request` to the guest and wait for the result. Failures are logged too.
+
+    `is_task` selects the guest's `TaskCommand`, and `on_messages` then gets what the command writes to descriptor 3.
+    """
 
     async def take(stream: int, data: bytes) -> None:
+        if on_messages and stream == MESSAGES:
+            on_messages(data)
+            return
         output.add(stream, data)
         if on_data:
             await on_data(stream, data)
@@ -91,12 +102,18 @@ async def send_command(
         command=command if isinstance(command, str) else shlex.join(command),
         **({"user": arguments["user"]} if "user" in arguments else {}),
     )
-    reply_timeout = (arguments["timeout"] or _FOREVER) + 1
+    reply_timeout = (arguments["timeout"] or _FOREVER) * (MOST_SLOWDOWN if is_task else 1) + 1
 
     async def call() -> Result:
         with session.busy(arguments["cwd"]):
             ending = await session.channel.call(
-                "run", arguments, _EXIT, reply_timeout=reply_timeout, send=stdin, on_data=take
+                "run_task" if is_task else "run",
+                arguments,
+                _EXIT,
+                reply_timeout=reply_timeout,
+                send=stdin,
+                on_data=take,
+                takes_messages=on_messages is not None,
             )
         return output.result(ending)
 

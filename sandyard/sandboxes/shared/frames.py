@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     B = TypeVar("B", bytes, memoryview)
 
 REQUEST, REPLY, ERROR, DATA, STDERR, END, CREDIT, CANCEL = range(1, 9)
+MESSAGES = 9  # a third stream of output, which only a call that asks for it may get
 
 MAX_REQUEST = 32 << 20
 MAX_REPLY = 4 << 20
@@ -95,7 +96,7 @@ class Decoder:
 
     def __init__(self, max_json: int) -> None:
         self._buffer = bytearray()
-        self._max_body = {DATA: WIDE_CHUNK, STDERR: MAX_CHUNK, END: 0, CANCEL: 0, CREDIT: 4}
+        self._max_body = {DATA: WIDE_CHUNK, STDERR: MAX_CHUNK, MESSAGES: MAX_CHUNK, END: 0, CANCEL: 0, CREDIT: 4}
         self._max_body.update(dict.fromkeys((REQUEST, REPLY, ERROR), max_json))
 
     def feed(self, data: bytes) -> list[tuple[int, int, bytes]]:

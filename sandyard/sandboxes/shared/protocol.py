@@ -10,6 +10,7 @@ VERSION = 2
 
 # The version that introduced each operation added after version 1. A version 1 guest cannot report its version.
 ADDED_IN = dict.fromkeys(("expire", "env", "changeable", "usage", "pid", "signal", "python_call", "python_reset"), 2)
+ADDED_IN.update(run_task=2, check_timeout=2)
 
 _EVERYDAY_FILE_OPERATIONS = ("stat", "list_folder", "find_paths", "find_lines", "make_folder", "move", "remove")
 ADDED_IN.update(dict.fromkeys(_EVERYDAY_FILE_OPERATIONS, 2))
@@ -38,6 +39,10 @@ USER_REFUSAL_PREFIX = "user: "
 # How many Python sessions a sandbox can have. The guest refuses one more with this error number, Linux's EDQUOT.
 MAX_PYTHON_SESSIONS = 32
 TOO_MANY_SESSIONS = 122
+
+# The timeout of `run_task` does not count waiting for a CPU. The command still ends after this many times its timeout,
+# or one that gave itself the lowest priority could wait for ever.
+MOST_SLOWDOWN = 100
 
 # Where a sandbox has the virtual environment that holds its Python packages.
 PACKAGES_FOLDER = "/.packages"

@@ -136,7 +136,7 @@ class Command:
         if self._handle:
             self._context.tags[self._handle], self._context.first_pids[self._handle] = self._tag, self._pid
 
-    def _open_pipes(self) -> tuple[int, int, int]:
+    def _open_pipes(self) -> tuple[int, ...]:
         stdin = self._context.no_input
         if self._wants_input:
             stdin, self._input = os.pipe()
@@ -162,7 +162,7 @@ class Command:
         self._outputs[fd] = kind
         self._loop.on_readable(fd, partial(self._on_output, fd))
 
-    def _spawn(self, stdio: tuple[int, int, int]) -> int:
+    def _spawn(self, stdio: tuple[int, ...]) -> int:
         """Start the process, retrying once after restoring missing defaults or making room under the pids limit."""
 
         def attempt() -> int:

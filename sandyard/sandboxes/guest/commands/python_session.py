@@ -132,7 +132,7 @@ class PythonCall(Command):
         self._file = open(kernel.file_in_memory(), "w+b", buffering=0)  # noqa: SIM115
         self._file.write(request.encode())
 
-    def _spawn(self, stdio: tuple[int, int, int]) -> int:
+    def _spawn(self, stdio: tuple[int, ...]) -> int:
         interpreter, descriptors = self._interpreter, [self._file.fileno(), *stdio[1:]]
         self._earlier = set(processes.pids())
         if interpreter.socket:

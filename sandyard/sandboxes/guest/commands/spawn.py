@@ -27,7 +27,7 @@ _SETSIGDEF, _SETSID = 0x04, 0x80  # the same in glibc and musl
 _Opaque = ctypes.c_long * 128  # large enough for any of libc's opaque structures
 
 
-def spawn(command: str | list[str], environment: dict[str, str], shell: str, stdio: tuple[int, int, int]) -> int:
+def spawn(command: str | list[str], environment: dict[str, str], shell: str, stdio: tuple[int, ...]) -> int:
     """Start `command` in the current folder and in a session of its own, and return its process id.
 
     A string is kept out of the shell's arguments, where `pkill -f` in that same command would match it.
@@ -49,7 +49,7 @@ def spawn(command: str | list[str], environment: dict[str, str], shell: str, std
 
 
 def spawn_shell(
-    shell: str, script: str, environment: dict[str, str], stdio: tuple[int, int, int], script_fd: int | None = None
+    shell: str, script: str, environment: dict[str, str], stdio: tuple[int, ...], script_fd: int | None = None
 ) -> int:
     """Start a shell that runs `script`, with `script_fd` as its descriptor `SCRIPT_FD`."""
     return _start(shell, [os.path.basename(shell), "-c", "--", script], environment, stdio, script_fd)
@@ -59,7 +59,7 @@ def _start(
     program: str,
     arguments: list[str],
     environment: dict[str, str],
-    stdio: tuple[int, int, int],
+    stdio: tuple[int, ...],
     script_fd: int | None = None,
 ) -> int:
     descriptors = dict(enumerate(stdio))

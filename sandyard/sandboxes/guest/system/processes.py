@@ -85,9 +85,22 @@ def process_stats() -> Iterator[tuple[int, int, int]]:
             yield pid, max(int(fields[17]), 1), int(fields[21]) * PAGE
 
 
-def _stat_fields(pid: int) -> list[bytes]:
+def _stat_fields(pid: int | str) -> list[bytes]:
     """Return the fields of `/proc/PID/stat` that follow the program's name."""
     return read(f"{pid}/stat").rpartition(b")")[2].split()
+
+
+def is_runnable(pid: int) -> bool:
+    """Return whether any thread of a process is running, or is waiting for a CPU."""
+    try:
+        listing = _open(f"{pid}/task", os.O_RDONLY)
+        try:
+            threads = os.listdir(listing)
+        finally:
+            os.close(listing)
+    except OSError:
+        return False
+    return any(_stat_fields(f"{pid}/task/{thread}")[:1] == [b"R"] for thread in threads)
 
 
 def cpu_time_of(pid: int) -> float | None:

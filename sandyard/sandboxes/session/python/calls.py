@@ -7,7 +7,6 @@ import functools
 import json
 import math
 from collections.abc import Callable
-from importlib import resources
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -23,6 +22,7 @@ from sandyard.sandboxes.session.output import CommandOutput, Exit
 from sandyard.sandboxes.session.python import program
 from sandyard.sandboxes.session.python.answers import MAX_ANSWER, unpack
 from sandyard.sandboxes.session.python.program.contract import INTERRUPT
+from sandyard.sandboxes.session.python.scripts import as_script
 from sandyard.sandboxes.session.session import Session
 from sandyard.sandboxes.shared.frames import MAX_REPLY
 from sandyard.sandboxes.shared.protocol import ADDED_IN, MAX_PYTHON_SESSIONS, TOO_MANY_SESSIONS
@@ -163,10 +163,7 @@ async def _choose_operation(session: Session, connection: _Connection, name: str
 @functools.lru_cache(maxsize=16)
 def program_source(preload: tuple[str, ...]) -> str:
     """Return the interpreter as one script. A guest reads at most 64 KiB of it."""
-    files = (file for file in resources.files(program).iterdir() if file.name.endswith(".py"))
-    sources = {file.name.removesuffix(".py"): file.read_text("utf-8") for file in files if file.name != "__init__.py"}
-    loader = sources.pop("loader")
-    return f"{loader}\nstart({sources!a}, {list(preload)!a})\n"
+    return f"{as_script(program, 'main')}.Interpreter({list(preload)!a}).serve()\n"
 
 
 def explain_python_limit(result: Result, box: Limited, timeout: float | None = None) -> str | None:

@@ -1,4 +1,4 @@
-"""Imports the interpreter's modules from their source in memory. The host appends a call to `start` to this file."""
+"""Imports a program's modules from their source in memory. The host appends a call to `load` to this file."""
 
 from __future__ import annotations
 
@@ -33,6 +33,6 @@ class _Importer:
             sys.path = path
 
 
-def start(sources: dict[str, str], preload: list[str]) -> None:
+def load(sources: dict[str, str], name: str) -> Any:
     sys.meta_path.insert(0, _Importer(sources))
-    __import__(f"{_PACKAGE}.main").main.Interpreter(preload).serve()
+    return getattr(__import__(f"{_PACKAGE}.{name}"), name)

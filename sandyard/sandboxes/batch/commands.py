@@ -1,0 +1,121 @@
+"""Runs the commands of a task, with a timeout that does not count the time that they spend waiting for a CPU."""
+
+import asyncio
+import functools
+import math
+import posixpath
+import secrets
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
+
+from sandyard.sandboxes.batch import programs
+from sandyard.sandboxes.batch.tasks import PROGRAM_FILE, Task
+from sandyard.sandboxes.channel.channel import ON_FIRST_USE, OnData
+from sandyard.sandboxes.concurrency import background
+from sandyard.sandboxes.errors import SandyardError
+from sandyard.sandboxes.results import Result
+from sandyard.sandboxes.session.commands import build_request, kept_in_guest, send_command, time_limits
+from sandyard.sandboxes.session.output import CommandOutput
+from sandyard.sandboxes.session.python.scripts import as_script
+from sandyard.sandboxes.session.session import Session
+from sandyard.sandboxes.settings.config import Config
+from sandyard.sandboxes.shared.posix_paths import innermost
+
+_SHORTEST_WAIT = 0.05
+_SECONDS_LEFT: TypeAdapter[float | None] = TypeAdapter(Annotated[float, Field(gt=0)] | None, config=ON_FIRST_USE)
+
+
+@dataclass(frozen=True)
+class TaskCommand:
+    """A command, with its variables and its time limits. A limit of `None` is the sandbox's own."""
+
+    command: str | list[str]
+    env: Mapping[str, str]
+    timeout: float | None
+    cpu_time: float | None = None
+    python: list[str] | None = None
+    """If given, the sandbox's Python and these arguments replace the command's first word."""
+
+
+async def command_of(task: Task, config: Config) -> TaskCommand:
+    """Return the task's `command`, or the one that runs its `python`."""
+    if task.command is not None:
+        return TaskCommand(task.command, task.env, task.timeout)
+    if task.tests is not None:
+        python = await arguments_to_run("candidate", task.entry_point, config.preload)
+    else:
+        python = await arguments_to_run("script", config.preload) if config.preload else []
+    return TaskCommand(["python", program_path(config)], task.env, task.timeout, python=python)
+
+
+async def arguments_to_run(module: str, *arguments: object) -> list[str]:
+    """Return the arguments with which Python calls `main(*arguments)` in a module of `programs`."""
+    return ["-c", f"{await background.in_thread(lambda: _script_of(module))}.main(*{arguments!a})"]
+
+
+def program_path(config: Config) -> str:
+    """Return where a task's `python` is written. In a shared mount, tasks would overwrite each other's."""
+    return posixpath.join("/tmp", PROGRAM_FILE) if innermost(config._shared_mounts(), config.workdir) else PROGRAM_FILE
+
+
+@functools.cache
+def _script_of(module: str) -> str:
+    return as_script(programs, module, only={"script", "messages", module})
+
+
+class CommandRun:
+    """One run of a `TaskCommand`. Use it only on the background loop."""
+
+    def __init__(self, session: Session, command: TaskCommand) -> None:
+        self._session, self._command = session, command
+        self._handle = secrets.token_hex(8)
+
+    async def result(
+        self,
+        stdin: AsyncIterator[bytes] | None = None,
+        on_output: OnData | None = None,
+        on_messages: Callable[[bytes], object] | None = None,
+        idle_seconds: Callable[[], float] = float,
+    ) -> Result:
+        """Run the command to its end.
+
+        `on_messages` gets what the command writes to descriptor 3. `idle_seconds` returns how long the command has been
+        left without work, which does not count towards its timeout.
+        """
+        session, command = self._session, self._command
+        output_limit = session.config.limits.output
+        arguments = build_request(session, command.command, None, command.env)
+        arguments |= time_limits(session, command.timeout, command.cpu_time)
+        timeout = arguments["timeout"]
+        arguments |= {
+            "handle": self._handle,
+            "python": command.python,
+            "stdin": stdin is not None,
+            "messages": on_messages is not None,
+            "keep": None if on_output or on_messages else kept_in_guest(output_limit),
+        }
+        await session.sync.push()
+        async with session.sync.then_pull():
+            watching = asyncio.create_task(self._enforce(timeout or math.inf, idle_seconds))
+            try:
+                output = CommandOutput(output_limit)
+                return await send_command(
+                    session, arguments, output, stdin, on_output, is_task=True, on_messages=on_messages
+                )
+            finally:
+                watching.cancel()
+
+    async def kill(self) -> None:
+        await self._session.request("kill", handle=self._handle)
+
+    async def _enforce(self, timeout: float, idle_seconds: Callable[[], float]) -> None:
+        left: float | None = timeout
+        with suppress(SandyardError, OSError):  # The command's own call reports a lost sandbox.
+            while left:
+                await asyncio.sleep(max(left, _SHORTEST_WAIT))
+                arguments = {"handle": self._handle, "timeout": timeout, "idle": idle_seconds()}
+                left = await self._session.channel.call("check_timeout", arguments, _SECONDS_LEFT, reply_timeout=1)
