@@ -25,7 +25,7 @@ __all__ = ["main"]
 # parsing.
 # A subcommand that has its own subcommands defines a Typer `app` instead.
 _SANDBOX_COMMANDS = (
-    *("run", "batch", "build", "cache", "doctor", "init"),
+    *("run", "batch", "report", "build", "cache", "doctor", "init"),
     *("create", "exec", "shell", "cp", "diff", "snapshot", "ls", "rm", "gc", "log"),
 )
 _SUBCOMMANDS = (*_SANDBOX_COMMANDS, "agent", "chat", "acp", "mcp", "conversations")
