@@ -74,7 +74,7 @@ def _pass_at_k(summary: Summary) -> Element:
     plot = plots.pass_at_k_plot(summary.estimates, len(summary.groups))
     figure = _figure("The chance that at least one of k samples passes", plot)
     if any(0 < estimate.groups < len(summary.groups) for estimate in summary.estimates):
-        figure.extend(_notes(["A pale bar leaves out some groups."]))
+        figure.extend(_notes(["A faint bar leaves out some groups."]))
     table = _table(("k", "pass@k", "Groups"), wording.pass_at_k_rows(summary))
     return _section("pass@k", _columns(figure, element("div", table, *_notes(wording.pass_at_k_notes(summary)))))
 
@@ -100,7 +100,10 @@ def _spreads(summary: Summary, rows: Sequence[wording.Row]) -> Element:
         if summary.spreads[key].count
     ]
     notes = _notes(
-        ["The plots count tasks on a logarithmic scale. The first bar includes zero.", *wording.spread_notes(summary)]
+        [
+            "Bars count tasks. The horizontal axes are logarithmic, with zero at the left.",
+            *wording.spread_notes(summary),
+        ]
     )
     table = _table(wording.SPREAD_HEADINGS, rows)
     return _section("Time and memory", element("div", *figures, class_="histograms"), table, *notes)

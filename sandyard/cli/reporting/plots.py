@@ -33,7 +33,7 @@ def share_bar(share: float, style: str) -> Element:
 
 
 def pass_at_k_plot(estimates: Sequence[PassAtK], all_groups: int) -> Element:
-    """Draw a bar for each k. A bar is paler if it leaves out some groups."""
+    """Draw a bar for each k. A bar is faint if it leaves out some groups."""
     step = math.ceil(len(estimates) / _MOST_LABELLED_BARS)
     bars, ticks = [], []
     for index, (k, value, groups) in enumerate(estimates):
