@@ -110,6 +110,16 @@ def test_report_reads_what_batch_writes(sandyard):
     assert (figures["pass_at_k"], figures["cpu_time"]["count"]) == ([{"k": 1, "value": 0.5, "groups": 2}], 2)
 
 
+@pytest.mark.local
+def test_report_reads_a_graded_batch(sandyard):
+    task = {"group": "p", "entry_point": "add", "tests": "def check(f): assert f(1, 2) == 3"}
+    tasks = "\n".join(json.dumps(task | {"id": sign, "python": f"def add(a, b): return a {sign} b"}) for sign in "+-")
+    assert sandyard("batch", "-", "--out", "results.jsonl", input=tasks.encode()).returncode == 0
+    figures = json.loads(sandyard("report", "results.jsonl", "--json", "--html", "page.html").stdout)
+    assert [(each["k"], each["value"]) for each in figures["pass_at_k"]] == [(1, 0.5), (2, 1)]
+    assert {"add(1, 2)", "-1", "AssertionError"} <= set(Page("page.html").texts)
+
+
 def test_a_later_line_supersedes_only_an_error_that_did_not_start(report):
     busy = {"error": "busy", "started": False}
     first = [result(1, **busy), result(2, **busy), result(3, error="lost", started=True)]

@@ -40,8 +40,10 @@ class Examples:
 
 
 def short_error(line: Line) -> str:
-    """Return the start of a line's error message."""
-    return shortened(line.record["error"], _LONGEST_MESSAGE)
+    """Return a line's error message. A long one loses its middle, because it may end with a traceback."""
+    error: str = line.record["error"]
+    half = _LONGEST_MESSAGE // 2
+    return error if len(error) <= _LONGEST_MESSAGE else shortened(error, half) + error[-half:]
 
 
 def _example(line: Line) -> Example:
@@ -58,7 +60,7 @@ def _example(line: Line) -> Example:
         if text := record.get(key):
             excerpts[key] = _both_ends(text)
     ending = "" if record["exit_code"] is None else f"exit code {record['exit_code']}"
-    message = shortened(failure.get("message") or ending, _LONGEST_EXCERPT)
+    message = _both_ends(failure.get("message") or ending)
     return Example(line.id, line.group, message, failure.get("case"), excerpts)
 
 

@@ -121,12 +121,14 @@ def _example(example: Example, *, is_open: bool) -> Element:
         line.append(element("span", " group ", element("bdi", example.group), class_="note"))
     if example.case is not None:
         line.append(element("span", f" cases[{example.case}]", class_="note"))
-    line.append(element("span", " ", element("bdi", example.message.partition("\n")[0]), class_="preview"))
+    lines = example.message.rstrip("\n").split("\n")
+    preview = lines[-1 if "Traceback" in lines[0] else 0]
+    line.append(element("span", " ", element("bdi", preview), class_="preview"))
     excerpts = (
         _figure(name, element("pre", element("samp", text) if text else element("i", "empty")), name)
         for name, text in example.excerpts.items()
     )
-    message = element("p", example.message, class_="message")
+    message = element("pre" if len(lines) > 1 else "p", example.message, class_="message")
     details = element("details", line, message, element("div", *excerpts, class_="excerpts"))
     if is_open:
         details.set("open", "")

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple, get_args
 
 from sandyard import ConfigError
-from sandyard.sandboxes.batch.results import FORMAT_VERSION, checksum
+from sandyard.sandboxes.batch.results import FORMAT_VERSION, Verdict, checksum
 from sandyard.sandboxes.results import LimitName
 from sandyard.sandboxes.settings.units import format_size
 
 MAX_LINE_BYTES = 256 << 20
 PASSED = "passed"
-VERDICTS = (PASSED, "wrong_answer", "runtime_error", "build_error", "time_limit", "memory_limit", "other_limit")
+VERDICTS: tuple[str, ...] = get_args(Verdict)
 MEASURES = ("cpu_time", "duration", "peak_memory")
 
 _LIMIT_LABELS = {limit: f"hit the {limit} limit" for limit in get_args(LimitName)}
