@@ -88,7 +88,7 @@ test: lint bytecode $(ENGINES) ## Lint, then run the main suites on local and Do
 	$(PYTEST) $(TESTS) -m "not slow"
 
 test-slow: bytecode docs $(ENGINES) ## Run the tests that `make test` leaves out
-	@scripts/ensure_tools.sh node javac
+	@scripts/ensure_tools.sh node javac gcc g++
 	$(PYTEST) $(TESTS) -m slow
 	$(AS_PLAIN_USER) -k "not ($(SAME_FOR_ANY_USER))"
 	$(WITH_SUBORDINATE_IDS)

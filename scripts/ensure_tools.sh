@@ -9,7 +9,7 @@
 #   buildah, crun    build Dockerfiles for local sandboxes
 #   newuidmap        gives a plain user's sandboxes more than one user
 #   docker-registry  serves the tests' images
-#   node, javac      are the tests' clients of the network proxy
+#   node, javac      are the tests' clients of the network proxy, and with gcc and g++ they build graded tasks
 #   compose          starts the tests' PostgreSQL
 #   mmdebstrap       makes base images from Debian's packages
 #   qemu-system-*    boots the tests' virtual machines, whose disks mke2fs makes
@@ -39,6 +39,7 @@ packages_for() {
         dnf:docker-registry) echo docker-distribution ;;
         apt-get:javac) echo default-jdk-headless ;;
         dnf:javac) echo java-latest-openjdk-devel ;;
+        dnf:g++) echo gcc-c++ ;;
         *:node) echo nodejs ;;
         apt-get:emulation) echo arch-test binfmt-support qemu-user-static ;;
         apt-get:qemu-system-x86_64) echo qemu-system-x86 ;;

@@ -6,6 +6,7 @@ from sandyard.testing._copies import CopyCases
 from sandyard.testing._defaults import DefaultCases
 from sandyard.testing._files import FileCases
 from sandyard.testing._forks import ForkCases
+from sandyard.testing._grading import GradingCases
 from sandyard.testing._hostile import HostileCases
 from sandyard.testing._lifecycle import LifecycleCases
 from sandyard.testing._limits import LimitCases
@@ -38,6 +39,7 @@ class ConformanceSuite(
     ListingCases,
     NamedCases,
     ManagerCases,
+    GradingCases,
     ForkCases,
     SnapshotCases,
     NetworkCases,

@@ -55,6 +55,29 @@ def test_each_task_gets_a_fresh_sandbox_and_a_result(sandyard):
 
 
 @local
+def test_graded_results_are_stored_and_resumed(sandyard):
+    tested = {"python": "f = abs", "entry_point": "f", "group": "p", "metadata": {"model": "m"}}
+    tasks = [
+        {"id": "right", **tested, "tests": "def check(f): assert f(-1) == 1"},
+        {"id": "wrong", "command": "echo 4", "cases": [{"stdin": "1 2", "expected": "3"}]},
+        {"id": "broken", **tested, "tests": "def check(f) pass"},
+    ]
+    write_tasks(*tasks[:2])
+    run = sandyard(*BATCH)
+    assert (run.returncode, b"1 passed, 1 wrong answer." in run.stderr) == (0, True)
+    write_tasks(*tasks)
+    run = sandyard(*BATCH, "--resume")
+    assert (run.returncode, b"1 could not be run, 2 done earlier" in run.stderr) == (1, True)
+    right, wrong, broken = map(read_results().get, ("right", "wrong", "broken"))
+    assert (right["verdict"], right["group"], right["metadata"]) == ("passed", "p", {"model": "m"})
+    assert right["cases"] == [{key: right[key] for key in ("verdict", "cpu_time", "peak_memory")}]
+    assert wrong["failure"] == {"message": "Line 1 differs", "case": 0, "input": "1 2", "expected": "3", "actual": "4"}
+    assert ("verdict" in broken, "SyntaxError" in broken["error"], broken["group"]) == (False, True, "p")
+    RESULTS.write_text(RESULTS.read_text().replace('"verdict": "wrong_answer"', '"verdict": "passed"'))
+    assert b"damaged or was edited" in sandyard(*BATCH, "--resume").stderr
+
+
+@local
 def test_jobs_is_how_many_run_at_once(sandyard):
     meet = "touch /data/{0}; until [ -e /data/{1} ]; do sleep 0.05; done; sleep 0.5; touch /data/met"
     write_tasks(

@@ -1,5 +1,6 @@
 """Reading a tasks file."""
 
+import json
 import re
 
 import pytest
@@ -60,12 +61,62 @@ def test_a_file_saved_on_windows_or_exported_from_a_table_is_read(tasks_file):
         (b'{"id": "caf\xe9", "command": "x"}', "not UTF-8"),
         pytest.param(b'{"id": "a", "command": "x", "timeout": 1' + b"0" * 400 + b"}", "'timeout': ", id="huge"),
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
-        pytest.param(b" " * (MAX_LINE_BYTES + 1), "longer than 16", id="long"),
     ],
 )
 def test_a_bad_line_is_named_with_its_cause(tasks_file, line, cause):
     tasks_file.write_bytes(FIRST + b"\n" + line + b"\n")
     with pytest.raises(ConfigError, match=f"line 3: .*{re.escape(cause)}"):
+        count_tasks(tasks_file)
+
+
+CASES = [{"expected": ""}]
+TESTED = {"command": None, "python": "", "tests": "", "entry_point": "f"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"expected": "3"}, "unknown key 'expected'; put it in 'cases'"),
+        ({"code": ""}, "put Python source in 'python'"),
+        ({"test": ""}, "did you mean 'tests'?"),
+        ({"entrypoint": ""}, "did you mean 'entry_point'?"),
+        ({"cpu_time": 2}, "put it in 'limits'"),
+        ({"image": "x"}, "a setting of the whole batch"),
+        ({"model": "m"}, "put your own data in 'metadata'"),
+        ({"python": ""}, "'command' and 'python' cannot be combined"),
+        ({"cases": []}, "at least one case"),
+        ({"cases": [*CASES, {"stdin": ""}]}, "case 1: 'expected' is missing"),
+        ({"cases": [{"input": "", "expected": ""}]}, "case 0: unknown key 'input'"),
+        ({"cases": [{"expected": 3}]}, "case 0: expected a string, not 3"),
+        ({"cases": CASES, "stdin": ""}, "give each case its own 'stdin'"),
+        ({"cases": CASES, "compare": "float"}, '"lines", "exact" or "tokens"'),
+        ({"cases": CASES, "tolerance": 0.1}, 'needs "compare": "tokens"'),
+        ({"cases": CASES, "compare": "tokens", "tolerance": -1}, "0 or more"),
+        ({"compare": "exact"}, "'compare' needs 'cases'"),
+        ({"tests": "", "entry_point": "f"}, "put the candidate's source in 'python'"),
+        (TESTED | {"entry_point": None}, "'tests' needs 'entry_point'"),
+        (TESTED | {"tests": None}, "'entry_point' needs 'tests'"),
+        (TESTED | {"entry_point": "Solution().f"}, "the name of a function"),
+        (TESTED | {"entry_point": "check"}, "cannot be 'check'"),
+        (TESTED | {"cases": CASES}, "'tests' and 'cases' cannot be combined"),
+        (TESTED | {"files": {"./__main__.py": ""}}, "cannot have __main__.py"),
+        ({"env": {"A=": ""}}, "cannot contain '='"),
+        ({"env": {"A": True}}, "must be a string"),
+        ({"group": ["a"]}, "'group': expected a number"),
+        ({"metadata": {"score": float("nan")}}, "cannot be written as JSON"),
+        ({"metadata": json.loads("[" * 51 + "]" * 51)}, "more than 50 levels"),
+    ],
+)
+def test_a_mistake_in_a_graded_task_gets_advice(tasks_file, keys, cause):
+    tasks_file.write_text(json.dumps({"id": 1, "command": "x"} | keys))
+    with pytest.raises(ConfigError, match=f"line 1: .*{re.escape(cause)}"):
+        count_tasks(tasks_file)
+
+
+def test_a_line_past_the_limit_is_refused(tasks_file):
+    with tasks_file.open("wb") as file:
+        file.truncate(MAX_LINE_BYTES + 1)
+    with pytest.raises(ConfigError, match="line 1: longer than 256"):
         count_tasks(tasks_file)
 
 

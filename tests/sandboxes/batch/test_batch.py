@@ -12,7 +12,7 @@ from contextlib import aclosing
 import pytest
 
 from sandyard import Config, ConfigError, ProviderError, Sandbox, SandboxLostError, arun_batch, run_batch
-from sandyard.sandboxes.batch import artifacts, execution
+from sandyard.sandboxes.batch import artifacts, execution, task_run
 from sandyard.sandboxes.batch.execution import MAX_FAILED_STARTS
 from sandyard.sandboxes.errors import PermanentError
 
@@ -152,7 +152,7 @@ async def test_an_outcome_does_not_wait_for_its_sandbox_to_go_but_leaving_does(m
                 await asyncio.sleep(0.02)
         closed.append(box)
 
-    monkeypatch.setattr(execution, "_close", close_late)
+    monkeypatch.setattr(task_run, "_close", close_late)
     async with aclosing(arun_batch([{"id": 1, "command": "true"}], LOCAL)) as batch:
         assert ((await anext(batch)).result.exit_code, closed) == (0, [])
         delivered.set()

@@ -140,6 +140,7 @@ LIES = {
     "long error": ((ERROR, b'{"errno":1,"message":"%s"}' % (b"x" * 2000)), "malformed"),
     "unknown call": (encode(REPLY, 99, EXIT), "not open"),
     "request": ((frames.REQUEST, b"{}"), "only the host"),
+    "messages that were not asked for": ((frames.MESSAGES, b"x"), "only the host"),
     "data past credit": (encode(DATA, 1, CHUNK) * 5, "more data than"),
     "wide chunk in a narrow call": ((DATA, CHUNK + b"x"), "over the limit"),
     "empty chunk": ((DATA, b""), "empty chunk"),

@@ -49,6 +49,7 @@ class _Program:
         self._unsent: list[bytes] = []  # An empty item ends the input.
         self._unread, self._unread_lines = bytearray(), 0
         self._can_send, self._changed = asyncio.Event(), asyncio.Event()
+        self._other: asyncio.Task[Result] | None = None
         self._idle_before = 0.0
         self._idle_since: float | None = time.monotonic()
         self.ended = asyncio.create_task(self._run.result(self._input(), None, self._receive, self._idle_seconds))
@@ -60,8 +61,7 @@ class _Program:
         while self._unsent or not self._unread_lines:
             if self.ended.done() or self.said_too_much:
                 return None
-            self._changed.clear()
-            await self._changed.wait()
+            await self._wait()
         self._idle_since = time.monotonic()
         end = self._unread.index(b"\n") + 1
         answer = bytes(self._unread[:end])
@@ -73,11 +73,21 @@ class _Program:
         """End the program's input, and wait for it to exit."""
         self._send(b"")
         while not (self.ended.done() or self.said_too_much):
-            self._changed.clear()
-            await self._changed.wait()
+            await self._wait()
         if not self.ended.done():
             await self._run.kill()
         return await self.ended
+
+    def fail_with(self, other: "_Program") -> None:
+        """Stop waiting for this program, and raise the error, as soon as the other one's sandbox is lost."""
+        self._other = other.ended
+        other.ended.add_done_callback(lambda _: self._changed.set())
+
+    async def _wait(self) -> None:
+        if self._other and self._other.done():
+            self._other.result()
+        self._changed.clear()
+        await self._changed.wait()
 
     def _send(self, line: bytes) -> None:
         self._idle_before, self._idle_since = self._idle_seconds(), None
@@ -120,6 +130,8 @@ async def grade_function(session: Session, command: TaskCommand, tests_session: 
     timeout = task.timeout or session.config.limits.timeout
     checker = TaskCommand(["python"], {}, timeout, math.inf, await arguments_to_run("checker", task.entry_point))
     async with _running(tests_session, checker) as tests, _running(session, command) as candidate:
+        tests.fail_with(candidate)
+        candidate.fail_with(tests)
         report = await _relay(tests, candidate, task)
         result = await candidate.finish()
         if report:
