@@ -18,6 +18,7 @@ nav:
       - guides/analysing-data.md
       - guides/working-on-a-repository.md
       - guides/bringing-your-own-image.md
+      - guides/grading-code.md
       - guides/agent-with-data.md
       - guides/web-application.md
       - guides/swapping-providers.md
@@ -38,6 +39,7 @@ nav:
       - reference/compatibility.md
       - reference/security.md
       - reference/scaling.md
+      - reference/grading.md
       - reference/performance.md
       - reference/api.md
       - reference/api-agents.md
