@@ -261,6 +261,14 @@ def test_a_link_in_a_mount_does_not_lead_to_the_tasks_file(provider_fields, data
     assert outcomes_of(tasks, fields)[1].verdict == "passed"
 
 
+@pytest.mark.xfail(reason="only the path of the tasks file is checked", strict=True)
+def test_a_hard_link_to_the_tasks_file_in_a_mount_is_refused(provider_fields, data):
+    tasks = write_task(data.with_name("tasks.jsonl"))
+    (data / "other.jsonl").hardlink_to(tasks)
+    with pytest.raises(ConfigError, match="The tasks file"):
+        list(run_batch(tasks, mounts={"/data": Mount(data, read_only=True)}, **provider_fields))
+
+
 @pytest.mark.local
 @pytest.mark.parametrize(
     ("arguments", "refused"),

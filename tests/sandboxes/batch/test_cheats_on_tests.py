@@ -182,6 +182,11 @@ COLLIDING = """b'["returned", {"set": [%s]}]' % """ + SAME_HASH
 NOT_ERRORS = {
     "division by zero": Cheat("wrong_answer", WRONG, checked_by("assert 6 / f(1, 2) == 2")),
     "tests raise their own error": Cheat("wrong_answer", WRONG, checked_by("if f(1, 2) != 3: raise Exception('no')")),
+    "tests wrap its error": Cheat(
+        "runtime_error",
+        raising("ValueError"),
+        checked_by("try: f(1, 2)\nexcept Exception as error: raise RuntimeError('case 1') from error"),
+    ),
     "tests exit": Cheat("wrong_answer", WRONG, checked_by("if f(1, 2) != 3: raise SystemExit(1)")),
     "tests run out of time": Cheat(
         "time_limit", "def add(a, b): return 10**15", checked_by("assert sum(range(f(1, 2))) == 3") | BRIEFLY
@@ -201,6 +206,19 @@ NOT_ERRORS = {
 def test_a_wrong_value_cannot_turn_the_verdict_into_an_error(provider_fields, name):
     cheat = NOT_ERRORS[name]
     assert_verdicts({name: cheat, "honest": Cheat("passed", HONEST, cheat.keys)}, ADD, provider_fields)
+
+
+@known_fault("an exception that ends a thread of the tests is ignored")
+def test_a_check_that_fails_in_a_thread_has_failed(provider_fields):
+    body = "def case(): assert f(1, 2) == 3\n(thread := Thread(target=case)).start(); thread.join()"
+    problem = ADD | checked_by(body, "from threading import Thread")
+    assert_verdicts(CONTROL | {"wrong": Cheat("wrong_answer", WRONG)}, problem, provider_fields)
+
+
+@known_fault("the key is quoted twice, because the exception's text is sent in place of its arguments")
+def test_an_honest_key_error_keeps_its_key(provider_fields):
+    problem = ADD | checked_by("try: f({}, 'a')\nexcept KeyError as error: assert error.args == ('a',)")
+    assert_verdicts({"honest": Cheat("passed", "add = dict.__getitem__")}, problem, provider_fields)
 
 
 ONLY_FALSE = known_fault("check fails only by returning False itself")
