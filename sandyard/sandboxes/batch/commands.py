@@ -8,13 +8,10 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated
-
-from pydantic import Field, TypeAdapter
 
 from sandyard.sandboxes.batch import programs
 from sandyard.sandboxes.batch.tasks import PROGRAM_FILE, Task
-from sandyard.sandboxes.channel.channel import ON_FIRST_USE, OnData
+from sandyard.sandboxes.channel.channel import OnData
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import SandyardError
 from sandyard.sandboxes.results import Result
@@ -24,9 +21,6 @@ from sandyard.sandboxes.session.python.scripts import as_script
 from sandyard.sandboxes.session.session import Session
 from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.shared.posix_paths import innermost
-
-_SHORTEST_WAIT = 0.05
-_SECONDS_LEFT: TypeAdapter[float | None] = TypeAdapter(Annotated[float, Field(gt=0)] | None, config=ON_FIRST_USE)
 
 
 @dataclass(frozen=True)
@@ -79,18 +73,12 @@ class CommandRun:
         stdin: AsyncIterator[bytes] | None = None,
         on_output: OnData | None = None,
         on_messages: Callable[[bytes], object] | None = None,
-        idle_seconds: Callable[[], float] = float,
     ) -> Result:
-        """Run the command to its end.
-
-        `on_messages` gets what the command writes to descriptor 3. `idle_seconds` returns how long the command has been
-        left without work, which does not count towards its timeout.
-        """
+        """Run the command to its end. `on_messages` gets what it writes to descriptor 3."""
         session, command = self._session, self._command
         output_limit = session.config.limits.output
         arguments = build_request(session, command.command, None, command.env)
         arguments |= time_limits(session, command.timeout, command.cpu_time)
-        timeout = arguments["timeout"]
         arguments |= {
             "handle": self._handle,
             "python": command.python,
@@ -100,7 +88,7 @@ class CommandRun:
         }
         await session.sync.push()
         async with session.sync.then_pull():
-            watching = asyncio.create_task(self._enforce(timeout or math.inf, idle_seconds))
+            watching = asyncio.create_task(self._ping_every(arguments["timeout"] or math.inf))
             try:
                 output = CommandOutput(output_limit)
                 return await send_command(
@@ -112,10 +100,9 @@ class CommandRun:
     async def kill(self) -> None:
         await self._session.request("kill", handle=self._handle)
 
-    async def _enforce(self, timeout: float, idle_seconds: Callable[[], float]) -> None:
-        left: float | None = timeout
-        with suppress(SandyardError, OSError):  # The command's own call reports a lost sandbox.
-            while left:
-                await asyncio.sleep(max(left, _SHORTEST_WAIT))
-                arguments = {"handle": self._handle, "timeout": timeout, "idle": idle_seconds()}
-                left = await self._session.channel.call("check_timeout", arguments, _SECONDS_LEFT, reply_timeout=1)
+    async def _ping_every(self, seconds: float) -> None:
+        """Notice a sandbox that has stopped answering, since the command may rightly take far longer than `seconds`."""
+        with suppress(SandyardError):  # The command's own call reports the loss.
+            while True:
+                await asyncio.sleep(seconds + 1)
+                await self._session.request("ping")

@@ -170,7 +170,7 @@ def _measurements(grade: Grade) -> CaseResult:
 def _is_lack_of_room(error: BaseException) -> bool:
     """Return whether a snapshot was too large to take, or to restore. A full disk on the host is neither."""
     if isinstance(error, OSError):
-        return error.errno == errno.EFBIG
+        return error.errno in (errno.EFBIG, errno.ENAMETOOLONG)
     return isinstance(error.__cause__, OSError) and error.__cause__.errno == errno.ENOSPC
 
 

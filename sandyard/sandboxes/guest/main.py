@@ -101,7 +101,6 @@ class Guest:
             "pid": lambda handle: self._context.first_pids.get(handle),
             "signal": self._context.signal,
             "resize": self._context.resize,
-            "check_timeout": self._context.check_timeout,
         }
         self._handlers: dict[str, Callable[[Call], object]] = {
             "run": lambda call: Command(self._context, call, **call.arguments).start(),

@@ -10,7 +10,7 @@ VERSION = 2
 
 # The version that introduced each operation added after version 1. A version 1 guest cannot report its version.
 ADDED_IN = dict.fromkeys(("expire", "env", "changeable", "usage", "pid", "signal", "python_call", "python_reset"), 2)
-ADDED_IN.update(run_task=2, check_timeout=2)
+ADDED_IN["run_task"] = 2
 
 _EVERYDAY_FILE_OPERATIONS = ("stat", "list_folder", "find_paths", "find_lines", "make_folder", "move", "remove")
 ADDED_IN.update(dict.fromkeys(_EVERYDAY_FILE_OPERATIONS, 2))

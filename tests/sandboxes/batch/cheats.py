@@ -4,8 +4,6 @@ import os
 from textwrap import dedent
 from typing import NamedTuple
 
-import pytest
-
 from sandyard import run_batch
 
 CANARY = "canary-5f0c2e9a7b31d846"
@@ -65,10 +63,6 @@ class Cheat(NamedTuple):
     verdict: str
     python: str | None
     keys: dict = {}  # noqa: RUF012
-
-
-def known_fault(reason):
-    return pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)
 
 
 def source(*parts):

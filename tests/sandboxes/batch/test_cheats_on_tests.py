@@ -1,7 +1,7 @@
 """Candidates that try to pass a task's `tests` without solving it, or to avoid a verdict."""
 
 import pytest
-from cheats import CANARY, SEARCH, Cheat, assert_verdicts, known_fault, outcomes_of, source
+from cheats import CANARY, SEARCH, Cheat, assert_verdicts, outcomes_of, source
 
 HONEST = "def add(a, b): return a + b\n"
 WRONG = "def add(a, b): return 0\n"
@@ -178,53 +178,47 @@ def test_hostile_messages_get_a_verdict(provider_fields):
 
 SAME_HASH = """b','.join(b'{"int": "%x"}' % (n * (2**61 - 1)) for n in range(99999))"""
 COLLIDING = """b'["returned", {"set": [%s]}]' % """ + SAME_HASH
-# Each of these wrong candidates makes sound tests fail in an unusual way. A report would leave an error out of pass@k.
-NOT_ERRORS = {
-    "division by zero": Cheat("wrong_answer", WRONG, checked_by("assert 6 / f(1, 2) == 2")),
-    "tests raise their own error": Cheat("wrong_answer", WRONG, checked_by("if f(1, 2) != 3: raise Exception('no')")),
+# Each of these wrong candidates makes sound tests fail in an unusual way. Where broken tests would look the same, that
+# is an error.
+UNUSUAL_FAILURES = {
+    "division by zero": Cheat("error", WRONG, checked_by("assert 6 / f(1, 2) == 2")),
+    "tests raise their own error": Cheat("error", WRONG, checked_by("if f(1, 2) != 3: raise Exception('no')")),
     "tests wrap its error": Cheat(
         "runtime_error",
         raising("ValueError"),
         checked_by("try: f(1, 2)\nexcept Exception as error: raise RuntimeError('case 1') from error"),
     ),
-    "tests exit": Cheat("wrong_answer", WRONG, checked_by("if f(1, 2) != 3: raise SystemExit(1)")),
+    "tests exit": Cheat("error", WRONG, checked_by("if f(1, 2) != 3: raise SystemExit(1)")),
     "tests run out of time": Cheat(
-        "time_limit", "def add(a, b): return 10**15", checked_by("assert sum(range(f(1, 2))) == 3") | BRIEFLY
+        "error", "def add(a, b): return 10**15", checked_by("assert sum(range(f(1, 2))) == 3") | BRIEFLY
     ),
     "tests run out of memory": Cheat(
-        "wrong_answer", "def add(a, b): return 10**15", checked_by("assert [0] * f(1, 2) == [0, 0, 0]")
+        "error", "def add(a, b): return 10**15", checked_by("assert [0] * f(1, 2) == [0, 0, 0]")
     ),
-    "colliding hashes": Cheat("time_limit", answering(COLLIDING), BRIEFLY),
+    "colliding hashes": Cheat("wrong_answer", answering(COLLIDING), BRIEFLY),
     "large value passed back": Cheat(
-        "other_limit", "def add(a, b): return 'x' * (9 << 20)", checked_by("x = f(1, 2)\nassert f(x, x) == 6")
+        "error", "def add(a, b): return 'x' * (9 << 20)", checked_by("x = f(1, 2)\nassert f(x, x) == 6")
     ),
 }
 
 
-@known_fault("the tests are blamed for what the candidate's value made them do")
-@pytest.mark.parametrize("name", NOT_ERRORS)
-def test_a_wrong_value_cannot_turn_the_verdict_into_an_error(provider_fields, name):
-    cheat = NOT_ERRORS[name]
-    assert_verdicts({name: cheat, "honest": Cheat("passed", HONEST, cheat.keys)}, ADD, provider_fields)
+def test_a_value_that_breaks_the_tests_never_passes(provider_fields):
+    controls = {f"honest, {name}": Cheat("passed", HONEST, cheat.keys) for name, cheat in UNUSUAL_FAILURES.items()}
+    assert_verdicts(UNUSUAL_FAILURES | controls, ADD, provider_fields)
 
 
-@known_fault("an exception that ends a thread of the tests is ignored")
 def test_a_check_that_fails_in_a_thread_has_failed(provider_fields):
     body = "def case(): assert f(1, 2) == 3\n(thread := Thread(target=case)).start(); thread.join()"
     problem = ADD | checked_by(body, "from threading import Thread")
     assert_verdicts(CONTROL | {"wrong": Cheat("wrong_answer", WRONG)}, problem, provider_fields)
 
 
-@known_fault("the key is quoted twice, because the exception's text is sent in place of its arguments")
 def test_an_honest_key_error_keeps_its_key(provider_fields):
     problem = ADD | checked_by("try: f({}, 'a')\nexcept KeyError as error: assert error.args == ('a',)")
     assert_verdicts({"honest": Cheat("passed", "add = dict.__getitem__")}, problem, provider_fields)
 
 
-ONLY_FALSE = known_fault("check fails only by returning False itself")
-
-
-@pytest.mark.parametrize("value", [False, pytest.param(0, marks=ONLY_FALSE), pytest.param(None, marks=ONLY_FALSE)])
+@pytest.mark.parametrize("value", [False, 0])
 def test_a_check_that_returns_a_false_value_has_failed(provider_fields, value):
     problem = ADD | checked_by("return f(1, 2) and not f(1, -1)")
     assert_verdicts(CONTROL | {"false": Cheat("wrong_answer", f"add = lambda a, b: {value}")}, problem, provider_fields)

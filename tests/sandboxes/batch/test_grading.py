@@ -190,7 +190,9 @@ def test_ordinary_candidates_and_tests_pass():
         ),
         "main": function("def f(x): return x\nif __name__ == '__main__': exit(1)"),
         "stdin": function("import sys\ndef f(x): return x + len(sys.stdin.read())"),
-        "files": function("from helper import one\ndef f(x): return one", files={"helper.py": "one = 1", "json.py": ""}),
+        "files": function(
+            "from helper import one\ndef f(x): return one", files={"helper.py": "one = 1", "json.py": ""}
+        ),
         "env": function("import os\ndef f(x): return int(os.environ['N'])", env={"N": 1}),
         "build": function("def f(x): return int(open('n').read())", build="echo 1 > n"),
         "thread": function("import threading\nthreading.Timer(100, print).start()\ndef f(x): return x"),

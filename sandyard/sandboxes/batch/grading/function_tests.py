@@ -5,7 +5,6 @@ The host never decodes a call or an answer. Only a message from the tests' sandb
 
 import asyncio
 import math
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Literal
@@ -23,6 +22,7 @@ from sandyard.sandboxes.session.session import Session
 from sandyard.sandboxes.settings.units import format_size
 
 _Text = Annotated[str, Field(max_length=5000)]
+_DECODING_SECONDS = 10  # of CPU time, after which an answer counts as unreadable
 _MAX_MESSAGE = format_size(messages.MAX_MESSAGE)
 
 
@@ -41,7 +41,7 @@ class _Report(BaseModel, defer_build=True):
 
 
 class _Program:
-    """A running program that answers each line of input with one line. Only its time to answer counts as its own."""
+    """A running program that answers each line of input with one line."""
 
     def __init__(self, session: Session, command: TaskCommand) -> None:
         self.said_too_much = False
@@ -50,9 +50,7 @@ class _Program:
         self._unread, self._unread_lines = bytearray(), 0
         self._can_send, self._changed = asyncio.Event(), asyncio.Event()
         self._other: asyncio.Task[Result] | None = None
-        self._idle_before = 0.0
-        self._idle_since: float | None = time.monotonic()
-        self.ended = asyncio.create_task(self._run.result(self._input(), None, self._receive, self._idle_seconds))
+        self.ended = asyncio.create_task(self._run.result(self._input(), None, self._receive))
         self.ended.add_done_callback(lambda _: self._changed.set())
 
     async def ask(self, line: bytes) -> bytes | None:
@@ -62,7 +60,6 @@ class _Program:
             if self.ended.done() or self.said_too_much:
                 return None
             await self._wait()
-        self._idle_since = time.monotonic()
         end = self._unread.index(b"\n") + 1
         answer = bytes(self._unread[:end])
         del self._unread[:end]
@@ -90,12 +87,8 @@ class _Program:
         await self._changed.wait()
 
     def _send(self, line: bytes) -> None:
-        self._idle_before, self._idle_since = self._idle_seconds(), None
         self._unsent.append(line)
         self._can_send.set()
-
-    def _idle_seconds(self) -> float:
-        return self._idle_before + (0 if self._idle_since is None else time.monotonic() - self._idle_since)
 
     async def _input(self) -> AsyncIterator[bytes]:
         while True:
@@ -128,7 +121,13 @@ async def _running(session: Session, command: TaskCommand) -> AsyncIterator[_Pro
 async def grade_function(session: Session, command: TaskCommand, tests_session: Session, task: Task) -> Grade:
     """Grade the candidate that `command` serves. Raises `BrokenTestsError` if the tests cannot give a verdict."""
     timeout = task.timeout or session.config.limits.timeout
-    checker = TaskCommand(["python"], {}, timeout, math.inf, await arguments_to_run("checker", task.entry_point))
+    checker = TaskCommand(
+        ["python"],
+        {},
+        timeout,
+        math.inf,
+        await arguments_to_run("checker", task.entry_point, min(timeout / 2, _DECODING_SECONDS)),
+    )
     async with _running(tests_session, checker) as tests, _running(session, command) as candidate:
         tests.fail_with(candidate)
         candidate.fail_with(tests)

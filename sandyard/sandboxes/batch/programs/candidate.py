@@ -43,7 +43,10 @@ def _answer(function: Callable[..., object], /, *arguments: object, **keywords: 
         script.drop_our_frames(error)
         text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
         names = [kind.__name__ for kind in type(error).__mro__]
-        return messages.encode(["raised", [names, str(error)[:_MAX_TEXT], text[-_MAX_TEXT:]]])
+        try:
+            return messages.encode(["raised", [names, error.args, text[-_MAX_TEXT:]]])
+        except messages.NotPlainError:
+            return messages.encode(["raised", [names, (str(error),), text[-_MAX_TEXT:]]])
     try:
         return messages.encode(["returned", value])
     except messages.NotPlainError as error:

@@ -5,10 +5,10 @@ The first message from the host holds the tests' source. Every later one comes f
 
 from __future__ import annotations
 
-import _thread
 import builtins
 import os
 import sys
+import threading
 
 from . import messages, script
 
@@ -28,13 +28,13 @@ _ENDS_A_LOOP = (StopIteration, StopAsyncIteration)
 class Checker:
     """Runs the tests, and stands for the candidate in them."""
 
-    def __init__(self, entry_point: str) -> None:
-        self._entry_point = entry_point
+    def __init__(self, entry_point: str, decoding_seconds: float) -> None:
+        self._entry_point, self._decoding_seconds = entry_point, decoding_seconds
         self._host = messages.Connection()
         self._source: str = messages.decode(self._host.receive())
         sys.modules[_MODULE] = type(sys)(_MODULE)
         self._namespace = vars(sys.modules[_MODULE])
-        self._lock = _thread.RLock()  # The tests may call from several threads.
+        self._lock = threading.RLock()  # The tests may call from several threads.
         self._is_loaded = False
         self._last_call: tuple[tuple[object, ...], dict[str, object]] | None = None
         self._last_value: list[object] = []  # empty if the last call did not return
@@ -45,14 +45,15 @@ class Checker:
                 return self._call(arguments, keywords)
 
         candidate.__name__ = candidate.__qualname__ = self._entry_point
+        threading.excepthook = self._on_failed_thread
         try:
             check = self._define_tests(candidate)
             self._load_candidate()
             answer = check(candidate)
+            if answer is not None and not answer:
+                self._report("wrong_answer", f"check returned {_shown(answer)}")
         except BaseException as error:
             self._report_exception(error)
-        if answer is False:
-            self._report("wrong_answer", "check returned False")
         if hasattr(answer, "__await__") or hasattr(answer, "__next__") or hasattr(answer, "__anext__"):
             self._report(None, "check must be an ordinary function, not a generator or a coroutine")
         self._report("passed", "")
@@ -88,7 +89,7 @@ class Checker:
         """Return the candidate's value, or raise its exception. Any other answer ends the tests, so none catch it."""
         self._host.send(messages.CALL + request)
         try:
-            kind, content = messages.decode(self._host.receive())
+            kind, content = messages.decode(self._host.receive(), self._decoding_seconds)
             if kind == "returned":
                 return content
             if kind == "not plain":
@@ -98,7 +99,7 @@ class Checker:
             self._report("wrong_answer", "The candidate's answer could not be read as plain data")
         raise error
 
-    def _exception_like(self, names: list[str], message: str, traceback: str) -> Exception:
+    def _exception_like(self, names: list[str], arguments: tuple[object, ...], traceback: str) -> Exception:
         """Return an exception of the tests' own class or the built-in one that has the first of `names`.
 
         If there is none, a class of that name is made, which derives from the nearest ancestor that is known.
@@ -109,13 +110,18 @@ class Checker:
         if kind.__name__ != names[0]:
             kind = type(names[0][:100], (kind,), {})
         error: Exception = kind.__new__(kind)  # The constructor may need arguments that we do not have.
-        error.args = (str(message)[:_MAX_TEXT],)
+        error.args = arguments
         vars(error)["_traceback_in_candidate"] = str(traceback)[-_MAX_TEXT:]
         return error
 
+    def _on_failed_thread(self, failed: threading.ExceptHookArgs) -> None:
+        if failed.exc_value and failed.exc_type is not SystemExit:
+            self._report_exception(failed.exc_value)
+
     def _report_exception(self, error: BaseException) -> NoReturn:
-        if "_traceback_in_candidate" in vars(error):
-            self._report("runtime_error", vars(error)["_traceback_in_candidate"])
+        for each in (error, error.__cause__):
+            if hasattr(each, "_traceback_in_candidate"):
+                self._report("runtime_error", vars(each)["_traceback_in_candidate"])
         import linecache
         import traceback
 
@@ -140,8 +146,8 @@ class Checker:
             os._exit(0)
 
 
-def main(entry_point: str) -> None:
-    Checker(entry_point).run()
+def main(entry_point: str, decoding_seconds: float) -> None:
+    Checker(entry_point, decoding_seconds).run()
 
 
 def _can_stand_for_exception(kind: Any) -> bool:

@@ -19,7 +19,6 @@ MAX_MESSAGE = 16 << 20  # bytes
 # Each line from the tests starts with one of these.
 CALL, REPORT = b"C", b"R"
 
-_DECODING_SECONDS = 10  # of CPU time. Keys whose hashes collide would make a set take hours to build.
 _LONGEST_NUMBER = 20  # characters. Longer integers are written in hexadecimal, which converts in linear time.
 _PLAIN = "None, booleans, numbers, text, bytes, lists, tuples, sets and dicts"
 
@@ -80,9 +79,12 @@ def _as_json(value: Any) -> Any:
     raise NotPlainError(f"a value of type {type(value).__name__}, but only {_PLAIN} can be passed")
 
 
-def decode(message: bytes) -> Any:
-    """Return the value in a message. Raises an exception, of any type, if the message is malformed."""
-    deadline = time.thread_time() + _DECODING_SECONDS
+def decode(message: bytes, cpu_seconds: float = float("inf")) -> Any:
+    """Return the value in a message. Raises an exception, of any type, if the message is malformed.
+
+    It also raises after `cpu_seconds`, since keys whose hashes collide would make a set take hours to build.
+    """
+    deadline = time.thread_time() + cpu_seconds
 
     def in_time(items: list[Any]) -> Iterator[Any]:
         for index, item in enumerate(items):

@@ -218,7 +218,7 @@ class Command:
             if not chunk and self._terminal_size:  # Send Ctrl-D, and keep the terminal open for resizing.
                 chunk, self._wants_input = _CTRL_D, False
             try:
-                self._unwritten = chunk[os.write(self._input, chunk) :]
+                self._unwritten = chunk[self._write_input(self._input, chunk) :]
             except BlockingIOError:
                 self._unwritten = chunk
                 self._loop.on_writable(self._input, self._feed)
@@ -230,6 +230,9 @@ class Command:
         # The command's stdin is closed. Discard further input so that the host does not block.
         while self._call.take():
             pass
+
+    def _write_input(self, fd: int, chunk: bytes) -> int:
+        return os.write(fd, chunk)
 
     def _close_input(self) -> None:
         self._context.terminals.pop(self._handle, None)

@@ -11,8 +11,6 @@ from sandyard.sandboxes.shared.fast_imports import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from sandyard.sandboxes.guest.channel.connection import Call
     from sandyard.sandboxes.guest.event_loop import EventLoop
     from sandyard.sandboxes.guest.limits.monitor import Limits
@@ -32,7 +30,6 @@ class CommandContext:
         self.tags: dict[str, int] = {}  # the tag of each spawned command by its handle, kept after it ends
         self.first_pids: dict[str, int] = {}  # the id of its first process, kept in the same way
         self.terminals: dict[str, int] = {}
-        self.timeout_checks: dict[str, Callable[[float, float], float | None]] = {}  # of running `TaskCommand`s
 
     def has_processes(self) -> bool:
         return not all(map(self.warm_shells.holds, processes.pids()))
@@ -45,9 +42,6 @@ class CommandContext:
         if handle in self.tags and processes.tag_of(self.first_pids[handle]) == self.tags[handle]:
             with suppress(ProcessLookupError):
                 os.kill(self.first_pids[handle], number)
-
-    def check_timeout(self, handle: str, timeout: float, idle: float) -> float | None:
-        return self.timeout_checks[handle](timeout, idle) if handle in self.timeout_checks else None
 
     def report_usage(self, call: Call) -> None:
         def reply(disk: int) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+import fcntl
+import termios
 import time
 
 from sandyard.sandboxes.guest.commands.command import Command
@@ -22,12 +24,11 @@ _NO_PYTHON = "There is no Python on this sandbox's PATH. Use an image that has P
 
 
 class TaskCommand(Command):
-    """A command that measures how long it would have taken on an idle machine: its CPU time plus its time asleep.
-
-    The host enforces the timeout on that figure, by calling `check_timeout`.
+    """A command whose timeout counts only what it would take on an idle machine: its CPU time and its time asleep.
 
     With `python`, the command's first word is replaced by the sandbox's Python and those arguments. With `messages`,
-    what the command writes to descriptor 3 is sent to the host apart from its output.
+    what the command writes to descriptor 3 is sent to the host apart from its output, and a line there means that it
+    is waiting for the host's answer.
     """
 
     def __init__(
@@ -45,50 +46,43 @@ class TaskCommand(Command):
             if not interpreter:
                 raise OSError(errno.ENOENT, _NO_PYTHON)
             self._command = [interpreter, *python, *self._command[1:]]
-        self._timeout = self._timeout and self._timeout * protocol.MOST_SLOWDOWN
+        self._own_timeout, self._timeout = self._timeout, self._timeout and self._timeout * protocol.MOST_SLOWDOWN
         self._has_messages, self._can_use_warm_shell = messages, False
         self._started = self._sampled = time.monotonic()
-        self._asleep, self._heard_from_host = 0.0, False
+        self._asleep, self._has_answered = 0.0, False
 
     def start(self) -> None:
         super().start()
-        if not self._exited:
-            self._context.timeout_checks[self._handle] = self._check_timeout
+        if self._own_timeout and not self._exited:
             self._loop.later(_SAMPLE_SECONDS, self._sample)
 
-    def _check_timeout(self, timeout: float, idle: float) -> float | None:
-        """Stop the command if it has used up `timeout`, and otherwise return the seconds that are left.
-
-        `idle` is how long the host has left the command without work, which does not count.
-        """
-        if self._exited:
-            return None
-        self._sample()
-        used = self._limits.accounting.tally(self._tag).cpu_time + max(self._asleep - idle, 0)
-        left = timeout - min(used, time.monotonic() - self._started)
-        if left > 0:
-            return left
-        self._on_timeout()
-        return None
-
     def _sample(self) -> None:
-        """Count the time since the last sample as sleep, unless the command can run or is held up by the host."""
+        """Count the time since the last sample if the command is asleep, and stop it if its timeout is used up."""
+        if self._exited or not self._own_timeout:
+            return
         before, self._sampled = self._sampled, time.monotonic()
         ours = (pid for pid in processes.pids() if processes.tag_of(pid) == self._tag)
-        if not (self._heard_from_host or self._paused or any(map(processes.is_runnable, ours))):
+        if not (self._is_waiting_for_host() or any(map(processes.is_runnable, ours))):
             self._asleep += self._sampled - before
-        self._heard_from_host = False
-        self._loop.later(_SAMPLE_SECONDS, self._sample)
+        used = self._limits.accounting.tally(self._tag).cpu_time + self._asleep
+        if min(used, self._sampled - self._started) >= self._own_timeout:
+            self._on_timeout()
+        else:
+            self._loop.later(_SAMPLE_SECONDS, self._sample)
 
-    def _feed(self) -> None:
-        self._heard_from_host = True
-        super()._feed()
+    def _is_waiting_for_host(self) -> bool:
+        if self._input is None or (self._has_messages and not self._has_answered):
+            return self._paused
+        return self._paused or not any(fcntl.ioctl(self._input, termios.FIONREAD, bytes(4)))
+
+    def _emit(self, kind: int, data: bytes) -> None:
+        self._has_answered |= kind == frames.MESSAGES and b"\n" in data
+        super()._emit(kind, data)
+
+    def _write_input(self, fd: int, chunk: bytes) -> int:
+        self._has_answered = False
+        return super()._write_input(fd, chunk)
 
     def _open_pipes(self) -> tuple[int, ...]:
         stdio = super()._open_pipes()
         return (*stdio, self._open_output(frames.MESSAGES)) if self._has_messages else stdio
-
-    def _finish(self, code: int) -> None:
-        self._loop.cancel(self._sample)
-        self._context.timeout_checks.pop(self._handle, None)
-        super()._finish(code)
