@@ -24,7 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)}; by default all")
     parser.add_argument("--rounds", type=int, metavar="N", help="take N rounds of each row")
-    parser.add_argument("--no-peers", action="store_true", help="leave out SWE-ReX and llm-sandbox")
+    parser.add_argument("--no-peers", action="store_true", help="leave out sandlock, SWE-ReX and llm-sandbox")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.rows if name not in ROWS]:
         parser.error(f"no row is named {unknown[0]}. Choose from: {', '.join(ROWS)}")

@@ -1,4 +1,4 @@
-"""Draws the README's chart: four small bar charts, each with its own linear scale."""
+"""Draws the README's chart: small bar charts, each with its own linear scale."""
 
 from collections.abc import Iterator
 from html import escape
@@ -7,10 +7,12 @@ from benchmarks.figures import Figure, Results, Samples
 from benchmarks.subjects import CONFIGS
 
 PANELS = {
-    Figure.EXECUTE: "Run a command",
+    Figure.FRESH: "Start a sandbox, run a command, close",
     Figure.START: "Start and run a first command",
+    Figure.HUMANEVAL_PYTHON: "Run HumanEval's 164 programs",
+    Figure.PANDAS: "Start and run a small pandas job",
+    Figure.EXECUTE: "Run a command",
     Figure.READ: "Read a 4 KB file",
-    Figure.WRITE: "Write a 4 KB file",
 }
 CAPTION = "Medians of one run on one machine. Shorter is better, and each panel has its own scale."
 
@@ -20,10 +22,11 @@ _LINE, _LABEL, _LONGEST_BAR, _PANEL = 22, 136, 200, 420
 
 
 def draw(results: Results) -> str:
-    """Return the text of an SVG file."""
+    """Return the text of an SVG file, with a panel for each figure of `PANELS` that was measured."""
     parts, top = [], 0
-    figures = list(PANELS)
-    for pair in (figures[:2], figures[2:]):
+    figures = [figure for figure in PANELS if figure in results]
+    for first in range(0, len(figures), 2):
+        pair = figures[first : first + 2]
         for column, figure in enumerate(pair):
             parts += [f'<g transform="translate({column * _PANEL} {top})">', *_panel(figure, results[figure]), "</g>"]
         top += _LINE * (2 + max(len(results[figure]) for figure in pair))

@@ -17,9 +17,13 @@ class Figure(StrEnum):
     EDIT = "edit 4 KB"
     LS = "ls of ten files"
     START = "cold start"
+    FRESH = "start, run `true`, close"
+    PANDAS = "a pandas job"
     BARE_START = "start with nothing added"
     PACKAGES_START = "start with 200 MB of packages"
     DOCKERFILE_START = "start with a Dockerfile"
+    NO_SNAPSHOT_START = "start with no snapshot"
+    SNAPSHOT_START = "start from a 200 MB snapshot"
     LEASE = "warm lease"
     BYTES_UP = "64 MiB up"
     BYTES_DOWN = "64 MiB down"
@@ -33,7 +37,10 @@ class Figure(StrEnum):
     BUSY_DOWN = "`true` during 1 GB down"
     GREP = "grep of 20,000 files"
     GLOB = "glob of 20,000 files"
-    HUMANEVAL = "HumanEval"
+    HUMANEVAL_COMMAND = "HumanEval as `command` tasks"
+    HUMANEVAL_PYTHON = "HumanEval as `python` tasks"
+    HUMANEVAL_GRADED = "HumanEval as graded tasks"
+    TASK_CPU = "a batch's own CPU for each task"
     CLI = "a whole `run` process"
     GUEST_MEMORY = "idle guest"
     PROXY = "100 MB through the proxy"
@@ -42,6 +49,8 @@ class Figure(StrEnum):
     def format(self, value: float) -> str:
         if self.name.endswith("_MEMORY"):
             return f"{value / MB:.1f} MB"
+        if self is Figure.TASK_CPU:
+            return f"{rounded(value * 1000)} ms, or {rounded(1 / value)} tasks a second"
         return f"{rounded(value * 1000)} ms" if value < 1 else f"{rounded(value)} s"
 
 

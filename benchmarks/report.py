@@ -28,7 +28,7 @@ def summary_table(results: Results) -> str:
 
 
 def verdict_table(verdicts: Iterable[Verdict]) -> str:
-    lines = [["Target", "Subject", "Compared with", "At most", "Reached", "Verdict"]]
+    lines = [["Target", "Subject", "Compared with", "At most", "Aim", "Reached", "Verdict"]]
     for verdict in verdicts:
         target = verdict.target
         show = _ratio if target.of else target.figure.format
@@ -38,7 +38,8 @@ def verdict_table(verdicts: Iterable[Verdict]) -> str:
             outcome = ["", "not measured"]
         else:
             outcome = [show(verdict.reached), "MISSED" if verdict.is_missed else "met"]
-        lines.append([title, verdict.subject.name, other, show(target.most), *outcome])
+        aim = show(target.aim) if target.aim else ""
+        lines.append([title, verdict.subject.name, other, show(target.most), aim, *outcome])
     return _table(lines)
 
 

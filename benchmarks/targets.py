@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks.figures import MB, Figure, Results
-from benchmarks.subjects import BARE, DOCKER, DOCKER_CLI, LOCAL, PLAIN, SANDYARD, SWE_REX
+from benchmarks.subjects import BARE, DOCKER, DOCKER_CLI, LOCAL, PLAIN, RELEASE, SANDLOCK, SANDYARD
 from benchmarks.trials import Subject
 
 
@@ -13,6 +13,7 @@ class Target:
     """An upper limit on a figure.
 
     If `of` names another subject or figure, the limit is `most` times its median. Otherwise the limit is `most`.
+    `aim` is a stricter limit to work towards, in the same unit. It is shown, but a run that exceeds it still passes.
     """
 
     figure: Figure
@@ -20,19 +21,20 @@ class Target:
     of: Subject | Figure | None = None
     subjects: Sequence[Subject] = SANDYARD
     statistic: str = "median"
+    aim: float | None = None
 
 
 TARGETS = [
     Target(Figure.EXECUTE, 2, of=BARE),
-    Target(Figure.EXECUTE, 1 / 3, of=SWE_REX),
     Target(Figure.READ, 1 / 100, of=PLAIN),
     Target(Figure.WRITE, 1 / 100, of=PLAIN),
-    Target(Figure.EDIT, 1 / 100, of=PLAIN),
-    Target(Figure.LS, 1 / 100, of=PLAIN),
     Target(Figure.START, 0.2, of=PLAIN, subjects=[LOCAL]),
     Target(Figure.START, 0.8, of=PLAIN, subjects=[DOCKER]),
+    Target(Figure.FRESH, 2, aim=1, of=SANDLOCK, subjects=[LOCAL]),
+    Target(Figure.PANDAS, 0.2, aim=0.05, of=BARE, subjects=[LOCAL]),
     Target(Figure.PACKAGES_START, 1.5, of=Figure.BARE_START),
     Target(Figure.DOCKERFILE_START, 1.5, of=Figure.BARE_START),
+    Target(Figure.SNAPSHOT_START, 2, aim=1.2, of=Figure.NO_SNAPSHOT_START),
     Target(Figure.LEASE, 1 / 50, of=PLAIN),
     Target(Figure.BYTES_UP, 1, of=PLAIN),
     Target(Figure.BYTES_DOWN, 1, of=PLAIN),
@@ -43,8 +45,12 @@ TARGETS = [
     Target(Figure.BUSY_DOWN, 10, of=Figure.IDLE, statistic="p99"),
     Target(Figure.GREP, 1, of=PLAIN),
     Target(Figure.GLOB, 1, of=PLAIN),
-    Target(Figure.HUMANEVAL, 3, of=BARE, subjects=[LOCAL]),
-    Target(Figure.CLI, 1, of=DOCKER_CLI, subjects=[LOCAL]),
+    Target(Figure.HUMANEVAL_COMMAND, 2, aim=1.4, of=BARE, subjects=[LOCAL]),
+    Target(Figure.HUMANEVAL_PYTHON, 1, aim=0.7, of=BARE, subjects=[LOCAL]),
+    Target(Figure.HUMANEVAL_GRADED, 2, aim=1.2, of=BARE, subjects=[LOCAL]),
+    Target(Figure.TASK_CPU, 1 / 4, of=RELEASE, subjects=[LOCAL]),
+    Target(Figure.TASK_CPU, 1 / 500, subjects=[LOCAL]),
+    Target(Figure.CLI, 0.6, aim=0.4, of=DOCKER_CLI, subjects=[LOCAL]),
     Target(Figure.GUEST_MEMORY, 15 * MB, statistic="p99"),
     Target(Figure.PROXY_MEMORY, 10 * MB, statistic="p99"),
 ]

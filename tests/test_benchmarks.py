@@ -10,12 +10,12 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import chart
+from benchmarks import chart, report
 from benchmarks.figures import MB, Figure, Samples, rounded
 from benchmarks.measure import Row, measure
-from benchmarks.subjects import BARE, DOCKER, LOCAL, PLAIN, SWE_REX
+from benchmarks.subjects import BARE, DOCKER, LOCAL, PLAIN, RELEASE, SANDLOCK, SWE_REX
 from benchmarks.targets import judge
-from benchmarks.trials import Subject, calls, timed
+from benchmarks.trials import Subject, batch, calls, timed
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -40,12 +40,29 @@ def test_numbers_keep_three_digits():
 
 def test_each_subject_is_held_to_each_ratio():
     results = {Figure.EXECUTE: taken({LOCAL: [2], DOCKER: [3], BARE: [1], SWE_REX: [12]})}
-    assert outcomes(results) == [(LOCAL, 2, False), (DOCKER, 3, True), (LOCAL, 1 / 6, False), (DOCKER, 1 / 4, False)]
+    assert outcomes(results) == [(LOCAL, 2, False), (DOCKER, 3, True)]
 
 
 def test_a_peer_that_was_left_out_gives_no_ratio():
-    results = {Figure.EXECUTE: taken({LOCAL: [1], DOCKER: [1], BARE: [1]})}
-    assert outcomes(results)[2:] == [(LOCAL, None, False), (DOCKER, None, False)]
+    assert outcomes({Figure.FRESH: taken({LOCAL: [1]})}) == [(LOCAL, None, False)]
+
+
+@pytest.mark.parametrize(("seconds", "ending"), [(3, ["1.50", "met"]), (5, ["2.50", "MISSED"])])
+def test_an_aim_is_shown_but_only_the_target_is_judged(seconds, ending):
+    line = report.verdict_table(judge({Figure.FRESH: taken({LOCAL: [seconds], SANDLOCK: [2]})})).splitlines()[-1]
+    assert [cell.strip() for cell in line.split("|")[3:-1]] == ["sandlock", "2.00", "1.00", *ending]
+
+
+def test_a_batchs_cpu_is_held_to_the_release_and_to_a_rate():
+    results = {Figure.TASK_CPU: taken({LOCAL: [0.0025], RELEASE: [0.02]})}
+    assert outcomes(results) == [(LOCAL, 1 / 8, False), (LOCAL, 0.0025, True)]
+    assert "2.50 ms, or 400 tasks a second" in report.verdict_table(judge(results))
+
+
+def test_a_checkout_without_the_release_leaves_it_out(monkeypatch, capsys):
+    monkeypatch.setattr(batch, "RELEASE_COMMIT", "0" * 40)
+    assert measure(Row(batch.own_cpu, [RELEASE], rounds=1)) == {}
+    assert "git fetch --unshallow" in capsys.readouterr().out
 
 
 def test_a_busy_p99_is_held_to_the_same_subjects_idle_median():
@@ -84,9 +101,15 @@ def test_a_worker_that_cannot_start_its_subject_ends_the_row():
 def test_the_chart_draws_bars_in_proportion_and_shortest_first():
     results = dict.fromkeys(chart.PANELS, taken({PLAIN: [0.08], LOCAL: [0.002], SWE_REX: [0.008]}))
     panels = ElementTree.fromstring(chart.draw(results)).findall(f"{SVG}g")
-    assert len(panels) == 4
+    assert len(panels) == len(chart.PANELS)
     assert [float(bar.get("width")) for bar in panels[0].iter(f"{SVG}rect")] == [5, 20, 200]
     assert [text.text for text in panels[0].iter(f"{SVG}text")][1:3] == [LOCAL.name, "2.00 ms"]
+
+
+def test_the_chart_leaves_out_a_row_that_was_skipped():
+    results = {figure: taken({LOCAL: [1]}) for figure in chart.PANELS if figure != Figure.HUMANEVAL_PYTHON}
+    panels = ElementTree.fromstring(chart.draw(results)).findall(f"{SVG}g")
+    assert [panel[0].text for panel in panels] == [chart.PANELS[figure] for figure in results]
 
 
 @pytest.mark.parametrize("arguments", [[], ["guest"], ["--rounds", "1"], ["--no-peers"]])

@@ -86,6 +86,27 @@ class LlmSandbox(AbstractContextManager):
         self._folder.cleanup()
 
 
+class Sandlock(AbstractContextManager):
+    """A sandbox with a read-only system, a new working folder, no network, and Sandyard's memory and process limits."""
+
+    def __init__(self) -> None:
+        from sandlock import Sandbox
+
+        self._folder = TemporaryDirectory()
+        self.run = Sandbox(
+            fs_readable=[folder for folder in ("/usr", "/bin", "/lib", "/lib64", "/etc") if os.path.exists(folder)],
+            fs_writable=[self._folder.name],
+            cwd=self._folder.name,
+            clean_env=True,
+            env={"PATH": "/usr/bin:/bin"},
+            max_memory="1G",
+            max_processes=256,
+        ).run
+
+    def __exit__(self, *_: object) -> None:
+        self._folder.cleanup()
+
+
 # These two functions are cached, so only the warm-up pays for them.
 
 

@@ -13,6 +13,7 @@ if ! cmp --silent "$peers/constraints.txt" "$installed"; then
     "$peers/../../scripts/create_venv.sh" "$peers/.venv"
     # SWE-ReX's client imports aiohttp without declaring it as a dependency.
     pip install swe-rex aiohttp 'llm-sandbox[docker]'
+    pip install --only-binary :all: sandlock
     cp "$peers/constraints.txt" "$installed"
 fi
 

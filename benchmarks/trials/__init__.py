@@ -14,6 +14,9 @@ from typing import Any
 
 from benchmarks.figures import Figure
 
+# A process's second sandbox of one kind starts the fork server, and a snapshot's first starts build its layer.
+WARM_UP_STARTS = 3
+
 
 @dataclass(frozen=True)
 class Subject:

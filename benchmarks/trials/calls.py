@@ -1,4 +1,4 @@
-"""Measures single calls on a backend, and the time from a start to the first result."""
+"""Measures single calls on a backend, the time from a start to the first result, and a sandbox's whole life."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from benchmarks.figures import Figure
-from benchmarks.trials import Readings, Sampler, Subject, check, shell, time_true, timed
+from benchmarks.trials import Readings, Sampler, Subject, check, shell, succeeded, time_true, timed
 
 FOLDER = "/tmp/sample"
 PATHS = [f"{FOLDER}/{number}.txt" for number in range(10)]
@@ -99,3 +99,12 @@ def time_start(subject: Subject) -> float:
 @contextmanager
 def start(subject: Subject) -> Iterator[Sampler]:
     yield lambda: [(Figure.START, time_start(subject))]
+
+
+@contextmanager
+def fresh(subject: Subject) -> Iterator[Sampler]:
+    def run_and_close() -> Any:
+        with subject.start() as box:
+            return box.run(["true"])
+
+    yield lambda: [(Figure.FRESH, timed(run_and_close, succeeded))]
