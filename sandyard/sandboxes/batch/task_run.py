@@ -89,6 +89,8 @@ class TaskRun:
     async def _run_program(self, config: Config) -> Outcome:
         task = self._task
         command = await command_of(task, config)
+        if task.python is not None:
+            config = _about_to_run_python(config, task)
         if task.tests is not None:
             grade = await self._run_tests(config, command)
             return self._graded(grade, [_measurements(grade)])
@@ -120,7 +122,7 @@ class TaskRun:
         await self._close_sandboxes()
         # The tests must not depend on any file that a candidate, of this task or another, could have changed.
         mounts = await background.in_thread(lambda: unchangeable_mounts(config))
-        tests_box = await self._start(self._batch_config.model_copy(update={"mounts": mounts}), {})
+        tests_box = await self._start(_about_to_run_python(self._batch_config, self._task, mounts=mounts), {})
         box = await self._start_for_task(config)
         return await grade_function(box._session, command, tests_box._session, self._task)
 
@@ -161,6 +163,13 @@ class TaskRun:
     async def _close_sandboxes(self) -> None:
         await asyncio.gather(*map(_close, self._boxes))
         self._boxes.clear()
+
+
+def _about_to_run_python(config: Config, task: Task, **changes: object) -> Config:
+    """Return a copy of `config` with which a provider that can do so has an interpreter ready for the task."""
+    copy = config.model_copy(update=changes)
+    copy._python_modules = () if task.tests is None else ("json", "threading")
+    return copy
 
 
 def _measurements(grade: Grade) -> CaseResult:

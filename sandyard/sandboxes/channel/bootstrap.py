@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sandyard.sandboxes.shared.protocol import READY as READY
+
 if TYPE_CHECKING:
-    from sandyard.sandboxes.shared.protocol import GuestSettings
+    from sandyard.sandboxes.shared.protocol import GuestSettings, TemplateSettings
 
 GUEST, SHARED = "sandyard.sandboxes.guest", "sandyard.sandboxes.shared"
-READY = b"\x06"
 _PORTABLE_MARSHAL = 4  # Every Python from 3.4 on can read this version of the format.
 
 # The script exits after a minute without input, in case the host process died but the stream stayed open.
@@ -36,17 +37,32 @@ load(read, *arguments)
 """
 
 PYTHON_ARGUMENTS = ("-I", "-S", "-B", "-X", "utf8", "-c", _FIRST_STAGE)
+# A fork server's template starts as an ordinary Python, and notes which modules such a Python has.
+TEMPLATE_ARGUMENTS = ("-c", f"import sys; del sys.path[0]; modules_at_start = set(sys.modules)\n{_FIRST_STAGE}")
 
 
 def bundle(settings: "GuestSettings") -> bytes:
-    """Return the guest's code and settings, to be sent once the first stage has written `READY`.
+    """Return the guest's code and settings, to be sent once the first stage has written `READY`."""
+    return _bundle(f"{GUEST}.main", settings)
+
+
+def template_bundle(settings: "TemplateSettings") -> bytes:
+    """Return the same code, with the settings that make it the template of a fork server."""
+    return _bundle(f"{GUEST}.template.server", settings)
+
+
+def message(value: Any) -> bytes:
+    """Return a value with its length, as a starting guest reads it.
 
     `marshal` is unsafe on untrusted data, so it is used only from the host to the guest, never the other way.
     """
+    data = marshal.dumps(value, _PORTABLE_MARSHAL)
+    return len(data).to_bytes(4, "big") + data
+
+
+def _bundle(entry: str, settings: object) -> bytes:
     source, index, contents = guest_modules()
-    arguments: tuple[Any, ...] = (source, index, len(contents), importlib.util.MAGIC_NUMBER, settings)
-    head = marshal.dumps(arguments, _PORTABLE_MARSHAL)
-    return b"".join([len(head).to_bytes(4, "big"), head, contents])
+    return message((source, index, len(contents), importlib.util.MAGIC_NUMBER, settings, entry)) + contents
 
 
 @functools.cache

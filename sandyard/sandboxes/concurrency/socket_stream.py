@@ -56,6 +56,10 @@ class SocketStream:
             except _NOT_READY:
                 await self._until_writable()
 
+    def send_descriptors(self, descriptors: list[int]) -> None:
+        """Send copies of descriptors, with one byte, over a Unix socket. Raises `OSError` instead of waiting."""
+        socket.send_fds(self._socket, [b"."], descriptors)
+
     def close(self) -> None:
         if self._closed:
             return

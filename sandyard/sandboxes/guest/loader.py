@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from importlib.util import MAGIC_NUMBER
     from types import ModuleType
     from typing import Any
-
-    from sandyard.sandboxes.shared.protocol import GuestSettings
 else:
     try:  # These private modules are already loaded. Importing the public ones would slow every start.
         from _frozen_importlib import ModuleSpec
@@ -62,8 +60,9 @@ def load(
     index: dict[str, tuple[int, int, int, bool]],
     size: int,
     magic: bytes,
-    settings: GuestSettings,
+    settings: object,
+    entry: str,
 ) -> None:
     same_version = magic == MAGIC_NUMBER
     sys.meta_path.insert(0, BundleImporter(index, read(size), same_version))
-    __import__("sandyard.sandboxes.guest.main", fromlist=["main"]).main(settings)
+    __import__(entry, fromlist=["main"]).main(settings)

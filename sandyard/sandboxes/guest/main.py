@@ -15,7 +15,7 @@ from sandyard.sandboxes.guest.event_loop import EventLoop
 from sandyard.sandboxes.guest.file_workers import Workers
 from sandyard.sandboxes.guest.limits.monitor import Limits
 from sandyard.sandboxes.guest.system import cpus, kernel, npm, system_files
-from sandyard.sandboxes.guest.system.processes import Reaper, end_sandbox
+from sandyard.sandboxes.guest.system.processes import Reaper, end_sandbox, open_proc
 from sandyard.sandboxes.guest.system.root_setup import RootSetup
 from sandyard.sandboxes.shared import protocol
 from sandyard.sandboxes.shared.fast_imports import signal
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from sandyard.sandboxes.guest.channel.connection import Call
     from sandyard.sandboxes.guest.commands.python_session import Sessions
+    from sandyard.sandboxes.guest.commands.spare_python import SparePython
     from sandyard.sandboxes.guest.root.profile import RootProfile
     from sandyard.sandboxes.shared.protocol import GuestSettings
 
@@ -34,7 +35,8 @@ _OPEN_FILES = 65536
 _CLOCK_CHECK_SECONDS = 10
 
 
-def main(settings: GuestSettings) -> None:
+def main(settings: GuestSettings, spare_python: SparePython | None = None) -> None:
+    open_proc()
     incoming, outgoing = _take_stdio()
     os.umask(0o022)
     # Processes in the sandbox can send PID 1 only the signals that it has a handler for, so remove the handler that
@@ -73,6 +75,9 @@ def main(settings: GuestSettings) -> None:
         npm.use_home_folder(root_setup)
     guest = Guest(settings, root_setup)
     _install_filter(guest.loop, root, settings)
+    if spare_python:
+        # Its own filter has no listener, so it would refuse a `chmod` that the guest's passes on.
+        guest.context.keep_spare_python(spare_python, is_usable=not settings.get("has_set_gid_folders"))
     Connection(guest.loop, incoming, outgoing, guest.serve, on_close=guest.on_owner_gone)
     guest.loop.run_forever()
 
@@ -85,7 +90,7 @@ class Guest:
         self._mounts: list[str] = settings["mounts"]
         reaper = Reaper(self.loop)
         self._limits = Limits(self.loop, reaper, root_setup, settings)
-        self._context = CommandContext(self.loop, reaper, self._limits, root_setup)
+        self.context = CommandContext(self.loop, reaper, self._limits, root_setup)
         self._stays = False
         self._python: Sessions | None = None
         self._immediate: dict[str, Callable[..., object]] = {
@@ -94,20 +99,20 @@ class Guest:
             "expire": self._expire,
             "env": lambda: settings["env"],
             "hello": lambda: {mount: _describe_mount(mount) for mount in self._mounts},
-            "can_work": lambda: self._context.enter(None),
-            "has_processes": self._context.has_processes,
+            "can_work": lambda: self.context.enter(None),
+            "has_processes": self.context.has_processes,
             "stay": self._stay,
-            "kill": self._context.kill,
-            "pid": lambda handle: self._context.first_pids.get(handle),
-            "signal": self._context.signal,
-            "resize": self._context.resize,
+            "kill": self.context.kill,
+            "pid": lambda handle: self.context.first_pids.get(handle),
+            "signal": self.context.signal,
+            "resize": self.context.resize,
         }
         self._handlers: dict[str, Callable[[Call], object]] = {
-            "run": lambda call: Command(self._context, call, **call.arguments).start(),
+            "run": lambda call: Command(self.context, call, **call.arguments).start(),
             "run_task": self._run_task,
             "accept": lambda call: self._proxy_port.offer(call),
             "connect": self._connect,
-            "usage": self._context.report_usage,
+            "usage": self.context.report_usage,
             **dict.fromkeys(("python", "python_call", "python_reset"), self._run_python),
             **dict.fromkeys(self._immediate, self._reply_now),
             **dict.fromkeys(protocol.FILE_OPERATIONS, Workers(root_setup, self._mounts, self._limits).take),
@@ -149,12 +154,12 @@ class Guest:
     def _run_task(self, call: Call) -> None:
         from sandyard.sandboxes.guest.commands.task_command import TaskCommand
 
-        TaskCommand(self._context, call, **call.arguments).start()
+        TaskCommand(self.context, call, **call.arguments).start()
 
     def _run_python(self, call: Call) -> None:
         from sandyard.sandboxes.guest.commands.python_session import Sessions
 
-        self._python = self._python or Sessions(self._context)
+        self._python = self._python or Sessions(self.context)
         self._python.serve(call)
 
     def _expire(self, seconds: float) -> None:

@@ -136,6 +136,9 @@ class Instance(ABC):
     _binds_packages = False
     """Whether the provider has mounted `Plan._packages` read-only. If not, Sandyard copies the packages in."""
 
+    _has_guest_code = False
+    """Whether the guest's modules are already loaded, so that it must be sent only its settings."""
+
     _stderr = b""
 
     @abstractmethod

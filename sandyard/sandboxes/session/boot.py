@@ -98,7 +98,7 @@ async def boot(
         settings["has_set_gid_folders"] = scan.has_set_gid_folders
         with suppress(OSError):  # If the guest is gone, the first call to it reports the reason.
             async with asyncio.timeout(BOOT_SECONDS):
-                await instance.send(bootstrap.bundle(settings))
+                await instance.send((bootstrap.message if instance._has_guest_code else bootstrap.bundle)(settings))
     except BaseException:
         await asyncio.shield(background.start_task(instance.destroy()))
         raise

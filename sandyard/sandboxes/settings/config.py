@@ -140,6 +140,8 @@ class Config(Section):
     _files: tuple[Path, ...] = PrivateAttr(())
     # The requirements in a script's inline metadata. Unlike `packages`, they are not installed if the image has them.
     _inline_packages: tuple[str, ...] = PrivateAttr(())
+    # Set if the sandbox is about to run Python for Sandyard: the standard modules that are worth importing in advance.
+    _python_modules: tuple[str, ...] | None = PrivateAttr(None)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None) -> Self:

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 VERSION = 2
 
+READY = b"\x06"  # what a starting guest writes when it can be sent its settings
+FORK_ROOT = "/.fork"  # the folder of a fork server's template on which each fork mounts its own root
+
 # The version that introduced each operation added after version 1. A version 1 guest cannot report its version.
 ADDED_IN = dict.fromkeys(("expire", "env", "changeable", "usage", "pid", "signal", "python_call", "python_reset"), 2)
 ADDED_IN["run_task"] = 2
@@ -115,3 +118,30 @@ if TYPE_CHECKING:
         """The text of system files that the guest must write, by path."""
         volumes: list[str]
         """The folders that the sandbox's user owns, if the guest is not root and so cannot make `/` writable."""
+
+    class TemplateSettings(TypedDict):
+        """The settings that the host sends to the template of a fork server."""
+
+        preload: tuple[str, ...]
+        """The modules to import for the Python that a fork may split off."""
+        guest: GuestSettings
+        """Those settings of the forks' guests that decide what these modules see while they are imported."""
+
+    class ForkRequest(TypedDict):
+        """What a fork of the template reads from its channel before it has a guest. It must hold nothing secret."""
+
+        command_line: list[str]
+        """What `/proc` shows as the guest's command line, by which other processes list the sandbox."""
+        has_own_network: bool
+        network_settings: dict[str, str]
+        """The sysctl files to write in that network, as far as the system allows."""
+        wants_python: bool
+        """Whether to split off an interpreter for the sandbox's first Python task or session."""
+        root_size: int
+        shared_memory_size: int
+        cgroups: dict[str, str]
+        """Where to mount the sandbox's cgroups, each with its v1 controllers, or with none for cgroup v2."""
+        listed_cgroups: dict[str, str]
+        """The same for cgroups that must be in the mount table, but not reachable."""
+        cgroup_files: dict[str, str]
+        """The text of the files that state the limits for which the sandbox has no cgroup, by path."""

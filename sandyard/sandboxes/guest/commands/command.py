@@ -41,6 +41,7 @@ class Command:
     """
 
     _shares_processes = False  # whether its processes serve other calls too
+    _is_python = False  # whether it is Python with a script or `-c`, which a spare interpreter can run
 
     def __init__(
         self,
@@ -169,6 +170,9 @@ class Command:
             with self._context.root_setup.acting_as(self._account):
                 return spawn(self._command, self._environment, self._context.shell, stdio)
 
+        spare = self._context.spare_python
+        if spare and self._is_python and spare.run(list(self._command), self._environment, stdio, self._tag):
+            return spare.pid
         if self._account:  # Only their owner can reopen the pipes or the terminal, as `> /dev/stderr` does.
             for fd in set(stdio) - {self._context.no_input}:
                 with suppress(OSError):

@@ -12,6 +12,7 @@ from sandyard.sandboxes.shared.fast_imports import suppress
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandyard.sandboxes.guest.channel.connection import Call
+    from sandyard.sandboxes.guest.commands.spare_python import SparePython
     from sandyard.sandboxes.guest.event_loop import EventLoop
     from sandyard.sandboxes.guest.limits.monitor import Limits
     from sandyard.sandboxes.guest.system.processes import Reaper
@@ -27,12 +28,23 @@ class CommandContext:
         root_setup.environment.setdefault("SHELL", self.shell)  # Otherwise bash looks it up at every start.
         self.no_input = os.open(os.devnull, os.O_RDONLY)
         self.warm_shells = WarmShellPool(self.shell, root_setup, reaper, self.no_input, limits.pids)
+        self.spare_python: SparePython | None = None
         self.tags: dict[str, int] = {}  # the tag of each spawned command by its handle, kept after it ends
         self.first_pids: dict[str, int] = {}  # the id of its first process, kept in the same way
         self.terminals: dict[str, int] = {}
 
+    def keep_spare_python(self, spare: SparePython, is_usable: bool) -> None:
+        self.spare_python = spare
+        self.reaper.expect(spare.pid, spare.discard)
+        if not (is_usable and spare.protects_guest()):
+            spare.discard()
+
     def has_processes(self) -> bool:
-        return not all(map(self.warm_shells.holds, processes.pids()))
+        return not all(map(self._is_waiting_for_command, processes.pids()))
+
+    def _is_waiting_for_command(self, pid: int) -> bool:
+        spare = self.spare_python
+        return self.warm_shells.holds(pid) or bool(spare and spare.is_waiting and spare.pid == pid)
 
     def kill(self, handle: str) -> None:
         self.reaper.kill_tagged({self.tags.pop(handle, None)})
@@ -45,7 +57,7 @@ class CommandContext:
 
     def report_usage(self, call: Call) -> None:
         def reply(disk: int) -> None:
-            call.reply({**self.limits.accounting.totals(self.warm_shells.holds), "disk": disk})
+            call.reply({**self.limits.accounting.totals(self._is_waiting_for_command), "disk": disk})
 
         if call.arguments.get("disk", True):
             self.limits.measure_disk(reply)

@@ -105,7 +105,7 @@ class PythonCall(Command):
     and `timeout` starts afterwards, as does the count of CPU time.
     """
 
-    _shares_processes = True
+    _shares_processes = _is_python = True
 
     def __init__(
         self,

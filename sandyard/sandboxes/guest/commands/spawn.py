@@ -22,7 +22,7 @@ _BASH_FROM_FILE = f"BASH_EXECUTION_STRING=$(<{_FILE}); exec {SCRIPT_FD}<&-; {EVA
 _SH_FROM_VARIABLE, _SH_FROM_FILE = f'eval "unset {_VARIABLE}; ${_VARIABLE}"', f". {_FILE}"
 # Signals to reset to their default action. Python ignores the first two. The others may be ignored because the host
 # process was started with `nohup` or a shell's `&`.
-_RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGTSTP)
+RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGTSTP)
 _SETSIGDEF, _SETSID = 0x04, 0x80  # the same in glibc and musl
 _Opaque = ctypes.c_long * 128  # large enough for any of libc's opaque structures
 
@@ -94,7 +94,7 @@ def _strings(words: list[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 def _new_session() -> ctypes.Array[ctypes.c_long]:
     attributes, signals = _Opaque(), _Opaque()
-    for number in _RESET_SIGNALS:
+    for number in RESET_SIGNALS:
         libc.sigaddset(signals, number)
     _check(libc.posix_spawnattr_init(attributes))
     _check(libc.posix_spawnattr_setsigdefault(attributes, signals))

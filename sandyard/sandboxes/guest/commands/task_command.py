@@ -45,7 +45,7 @@ class TaskCommand(Command):
             interpreter = which("python3", self._environment) or which("python", self._environment)
             if not interpreter:
                 raise OSError(errno.ENOENT, _NO_PYTHON)
-            self._command = [interpreter, *python, *self._command[1:]]
+            self._command, self._is_python = [interpreter, *python, *self._command[1:]], True
         self._own_timeout, self._timeout = self._timeout, self._timeout and self._timeout * protocol.MOST_SLOWDOWN
         self._has_messages, self._can_use_warm_shell = messages, False
         self._started = self._sampled = time.monotonic()

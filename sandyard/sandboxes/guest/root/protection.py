@@ -22,7 +22,8 @@ def load_all_code() -> None:
     """
     bundle = sys.meta_path[0]
     for name in (*bundle.names, *IMPORTED_LATE):  # type: ignore[attr-defined]
-        __import__(name)
+        if ".template" not in name:
+            __import__(name)
     _resolve_lazy_imports()
     sys.meta_path[:] = [finder for finder in sys.meta_path if getattr(finder, "__name__", "") != "PathFinder"]
 

@@ -25,7 +25,7 @@ CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)  # version 3, for the calli
 libc = ctypes.CDLL(None, use_errno=True)
 _machine = os.uname().machine
 _numbers = syscalls.numbers(_machine)
-_password = int.from_bytes(os.urandom(8), "little")
+_password = 0  # chosen in `install_filter`, so that forks of a template do not share it
 
 
 def _unused_rlimit() -> int:
@@ -65,10 +65,18 @@ def limit_bounding_set(kept: int) -> None:
 
 def keep_capabilities(kept: int) -> None:
     """Drop the guest's capabilities except those in the bit mask `kept`, and prevent any process from gaining more."""
-    system_call("capset", CAPABILITY_HEADER, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    set_capabilities(kept)
     prctl(_PR_SET_NO_NEW_PRIVS, 1)
     forbid_tracing()
     _require("subreapers", partial(prctl, _PR_SET_CHILD_SUBREAPER, 1))
+
+
+def set_capabilities(mask: int) -> None:
+    system_call("capset", CAPABILITY_HEADER, struct.pack("6I", mask, mask, 0, 0, 0, 0))
+
+
+def allow_tracing() -> None:
+    prctl(_PR_SET_DUMPABLE, 1)
 
 
 def forbid_tracing() -> None:
@@ -82,6 +90,8 @@ def install_filter(*, is_root: bool, has_one_id: bool, wants_listener: bool) -> 
     With `wants_listener`, return the descriptor on which the filter passes calls to the guest, or `None` if the kernel
     cannot do that.
     """
+    global _password
+    _password = int.from_bytes(os.urandom(8), "little")
     threads = [int(name) for name in os.listdir("/proc/self/task")]
     # The kernel protects only PID 1 from `kill -1`. A guest that is not PID 1 needs the filter to refuse that, and to
     # protect its process group, its parent and its parent's group too.
@@ -93,10 +103,15 @@ def install_filter(*, is_root: bool, has_one_id: bool, wants_listener: bool) -> 
     if wants_listener:
         with suppress(OSError):  # This needs Linux 5.7, and fails if the engine's filter already has a listener.
             flags = _SECCOMP_FILTER_FLAG_NEW_LISTENER | _SECCOMP_FILTER_FLAG_TSYNC_ESRCH
-            return _load_filter(build(has_listener=True), flags)
-    if thread := _require("seccomp filters", partial(_load_filter, build(), 0)):
+            return load_filter(build(has_listener=True), flags)
+    if thread := _require("seccomp filters", partial(load_filter, build(), 0)):
         raise RuntimeError(f"Thread {thread} cannot be put under the seccomp filter")
     return None
+
+
+def filter_for_commands(guest_threads: range) -> bytes:
+    """Return the default filter without its password, for a process that does not inherit the guest's."""
+    return seccomp.build(_machine, guest_threads, None, _TAG_RLIMIT)
 
 
 def _require(feature: str, use: Callable[[], int | None]) -> int | None:
@@ -113,7 +128,7 @@ def _require(feature: str, use: Callable[[], int | None]) -> int | None:
         ) from None
 
 
-def _load_filter(program: bytes, flags: int) -> int:
+def load_filter(program: bytes, flags: int) -> int:
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     return system_call("seccomp", _SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_TSYNC | flags, header)
@@ -127,8 +142,12 @@ def next_tag() -> int:
     """
     current = tag_of(0)
     tag = (current if current > 0 else 1 << 46) - 1
-    system_call("prlimit64", 0, _TAG_RLIMIT, struct.pack("QQ", tag, tag), 0, _password)
+    set_tag(0, tag)
     return tag
+
+
+def set_tag(pid: int, tag: int) -> None:
+    system_call("prlimit64", pid, _TAG_RLIMIT, struct.pack("QQ", tag, tag), 0, _password)
 
 
 def tag_of(pid: int) -> int:

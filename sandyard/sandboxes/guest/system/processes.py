@@ -19,12 +19,20 @@ if TYPE_CHECKING:
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-_PROC = os.open("/proc", os.O_RDONLY)  # held open, since a command can make `/` unsearchable
-_LOADAVG = os.open("/proc/loadavg", os.O_RDONLY) if os.access("/proc/loadavg", os.R_OK) else None
 _KILL_TIMEOUT = 2.0
+
+_proc = -1
+_loadavg: int | None = None
 
 # Set only in a sandbox whose processes can have different users. It makes the caller act as the user of a process.
 as_owner_of: Callable[[int], AbstractContextManager[None]] | None = None
+
+
+def open_proc() -> None:
+    """Open `/proc`, and hold it open, since a command can make `/` unsearchable. Call this first."""
+    global _proc, _loadavg
+    _proc = os.open("/proc", os.O_RDONLY)
+    _loadavg = os.open("/proc/loadavg", os.O_RDONLY) if os.access("/proc/loadavg", os.R_OK) else None
 
 
 def pids() -> list[int]:
@@ -74,7 +82,7 @@ def inspecting(pid: int) -> AbstractContextManager[None]:
 
 
 def _open(path: str, flags: int) -> int:
-    return os.open(path, flags, dir_fd=_PROC)
+    return os.open(path, flags, dir_fd=_proc)
 
 
 def process_stats() -> Iterator[tuple[int, int, int]]:
@@ -160,7 +168,7 @@ def end_sandbox(reason: str = "") -> NoReturn:
 
 def newest_pid() -> int:
     """Return the id most recently given to a process or a thread. gVisor always reports 0."""
-    return 0 if _LOADAVG is None else int(os.pread(_LOADAVG, 128, 0).split()[-1])
+    return 0 if _loadavg is None else int(os.pread(_loadavg, 128, 0).split()[-1])
 
 
 def tag_of(pid: int) -> int | None:

@@ -33,7 +33,7 @@ _OPAQUE = ("clone3", "openat2", "io_uring_setup", "io_uring_enter", "io_uring_re
 def build(
     machine: str,
     guest_threads: range,
-    password: int,
+    password: int | None,
     tag_rlimit: int = RLIMIT_LOCKS,
     spared: tuple[int, ...] = (),
     *,
@@ -47,7 +47,8 @@ def build(
     process can change its tag, which identifies its command and is stored in the rlimit `tag_rlimit`. No process can
     signal the guest, or change the guest's limits or scheduling.
 
-    The guest itself sets tags by passing `password`, 64 random bits, in an argument that `prlimit64` does not use.
+    The guest itself sets tags by passing `password`, 64 random bits, in an argument that `prlimit64` does not use. With
+    `None`, no tag can be set.
     `spared` lists more processes and groups to protect, in the form that `kill` takes (negative for a group).
 
     `is_root` selects the root profile, which allows set-id modes. With `has_one_id`, changes of owner and of user
@@ -105,9 +106,9 @@ def _set_id_rules(has_listener: bool) -> dict[str, bytes]:
     }
 
 
-def _prlimit_rule(password: int, tag_rlimit: int) -> bytes:
+def _prlimit_rule(password: int | None, tag_rlimit: int) -> bytes:
     only_reads = _when_64_bits(2, 0, _PASS)
-    from_the_guest = _when_64_bits(4, password, _PASS)
+    from_the_guest = b"" if password is None else _when_64_bits(4, password, _PASS)
     sets_a_tag = _argument(1) + _when(_EQUAL, tag_rlimit, _DENY)
     return only_reads + from_the_guest + sets_a_tag
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,8 +57,8 @@ def find() -> Bubblewrap:
     return _inspect(os.path.abspath(path))
 
 
-def command(bwrap: Bubblewrap, plan: Plan, kernel_folders: list[str]) -> list[str]:
-    """Return the command that starts the guest on the host's system."""
+def command(bwrap: Bubblewrap, plan: Plan, kernel_folders: list[str], program: Sequence[str] = ()) -> list[str]:
+    """Return the command that starts the guest, or another `program`, on the host's system."""
     python, python_home = guest_python()
     binds = binds_of(plan, with_mounts=not plan.copy_mounts)
     binds += [Bind(python_home, python_home, True)] if python_home else []
@@ -73,7 +73,7 @@ def command(bwrap: Bubblewrap, plan: Plan, kernel_folders: list[str]) -> list[st
         words += ["--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"]
     for source, bind in zip(sources, binds, strict=True):
         words += ["--ro-bind" if bind.read_only else "--bind", source, bind.point]
-    return [*words, "--chdir", "/", "--", *plan.guest_command(python)]
+    return [*words, "--chdir", "/", "--", *(program or plan.guest_command(python))]
 
 
 def binds_of(plan: Plan, with_mounts: bool) -> list[Bind]:

@@ -24,6 +24,11 @@ _INSIDE = "/sys/fs/cgroup"
 # A script that joins the given cgroups and then runs a command. Moving a process from outside would take a kernel lock
 # that costs about 10 ms.
 _JOIN = 'while [ "$1" != -- ]; do echo 0 > "$1" || exit; shift; done; shift; exec "$@"'
+# A script that moves to a child of its cgroup, since only a cgroup without processes can give its children limits.
+_DIVIDE_SCOPE = (
+    'mkdir "$1/template" && echo 0 > "$1/template/cgroup.procs" && echo "$2" > "$1/cgroup.subtree_control" && '
+    'shift 2 && exec "$@"'
+)
 
 
 @dataclass
@@ -34,6 +39,7 @@ class Cgroup:
     environment: dict[str, str] = field(default_factory=dict)  # the variables that `launcher` needs
     views: dict[str, str] = field(default_factory=dict)  # maps paths in the sandbox to the cgroup's folders
     folders: list[Path] = field(default_factory=list)  # the folders that `remove` deletes
+    members: list[str] = field(default_factory=list)  # the files to which a process writes 0 in order to join
 
     def remove(self) -> None:
         if self._try_to_remove():
@@ -62,6 +68,7 @@ class Hierarchy(Protocol):
     def controllers(self) -> set[str]: ...
     def create(self, plan: Plan) -> Cgroup: ...
     def of(self, id: str) -> Cgroup: ...
+    def for_template(self, id: str) -> "tuple[Cgroup, Direct]": ...
     def sweep(self) -> None: ...
 
 
@@ -111,6 +118,13 @@ def missing_from(views: Mapping[str, str], limits: Limits) -> tuple[dict[str, st
     return listed, {f"{_INSIDE}/{name}/{file}": value for name in lacking for file, value in settings[name].items()}
 
 
+@functools.cache
+def controllers_at(path: str) -> str:
+    """Return the mount options of the v1 hierarchy that a sandbox has at `path`, or nothing for cgroup v2."""
+    name = path.removeprefix(_INSIDE).lstrip("/")
+    return next((names for line in _tables()[0].splitlines() if name in (names := line.split(":")[1]).split(",")), "")
+
+
 def choose(membership: str, mountinfo: str) -> Hierarchy:
     """Choose a `Hierarchy` from the contents of `/proc/self/cgroup` and `/proc/self/mountinfo`.
 
@@ -147,9 +161,13 @@ class Direct:
         except OSError as error:
             cgroup._try_to_remove()
             raise ProviderError(f"Cannot set up the sandbox's cgroup: {error}") from error
-        members = [str(folder / ("cgroup.procs" if self.version == 2 else "tasks")) for folder in cgroup.folders]
-        cgroup.launcher = ["/bin/sh", "-c", _JOIN, "sh", *members, "--"] if members else []
+        cgroup.members = [f"{folder}/{'cgroup.procs' if self.version == 2 else 'tasks'}" for folder in cgroup.folders]
+        cgroup.launcher = ["/bin/sh", "-c", _JOIN, "sh", *cgroup.members, "--"] if cgroup.members else []
         return cgroup
+
+    def for_template(self, id: str) -> "tuple[Cgroup, Direct]":
+        """Return the cgroup in which to start a fork server's template, and the way to create those of its forks."""
+        return Cgroup(), self
 
     def of(self, id: str) -> Cgroup:
         """Return the cgroup of a sandbox that another process may have started, so that it can be removed."""
@@ -205,6 +223,14 @@ class SystemdScopes:
             views={_INSIDE: str(self.parent / unit)},
         )
 
+    def for_template(self, id: str) -> tuple[Cgroup, Direct]:
+        """Return a scope without limits, in which systemd lets us create the cgroups of the template's forks."""
+        scope = self.parent / f"{_PREFIX}{id}.scope"
+        enable = " ".join(f"+{name}" for name in sorted(self.controllers))
+        launcher = [*_scope_command(self.program, None), f"--unit={scope.name}", "--"]
+        launcher += ["/bin/sh", "-c", _DIVIDE_SCOPE, "sh", str(scope), enable]
+        return Cgroup(launcher, _systemd_environment()), Direct(dict.fromkeys(self.controllers, scope), version=2)
+
     def of(self, id: str) -> Cgroup:
         return Cgroup()
 
@@ -212,10 +238,11 @@ class SystemdScopes:
         """Do nothing, because systemd removes a scope when it is empty."""
 
 
-def _scope_command(program: str, limits: Limits) -> list[str]:
+def _scope_command(program: str, limits: Limits | None) -> list[str]:
     # Delegate keeps systemd from stopping the whole scope when one process in it runs out of memory.
-    properties = [f"MemoryMax={limits.memory}", "MemorySwapMax=0", f"TasksMax={limits.pids}", "Delegate=yes"]
-    properties.append(f"CPUQuota={round(limits.cpus * 100)}%")
+    properties = ["Delegate=yes", f"TasksMax={limits.pids if limits else 'infinity'}"]
+    if limits:
+        properties += [f"MemoryMax={limits.memory}", "MemorySwapMax=0", f"CPUQuota={round(limits.cpus * 100)}%"]
     manager = "--system" if os.geteuid() == 0 else "--user"
     return [program, manager, "--scope", "--quiet", "--collect", *(f"--property={value}" for value in properties)]
 

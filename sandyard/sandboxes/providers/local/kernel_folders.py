@@ -28,15 +28,15 @@ class KernelFolders:
 
     def arguments(self, bwrap: Bubblewrap, config: Config, cgroup_views: Mapping[str, str]) -> list[str]:
         """Return the arguments. `cgroup_views` maps paths in the sandbox to the folders of its own cgroups."""
-        words = ["--proc", "/proc", "--dev", "/dev", *sized(bwrap, config.limits.memory // 4), "--tmpfs", "/dev/shm"]
+        words = ["--proc", "/proc", "--dev", "/dev", *sized(bwrap, shared_memory_size(config.limits))]
+        words += ["--tmpfs", "/dev/shm"]
         words += ["--chmod", "1777", "/dev/shm"] if bwrap.can_set_modes else []
         words += ["--mqueue", "/dev/mqueue"] if os.path.isdir("/proc/sys/fs/mqueue") else []
         words += ["--remount-ro", "/dev", *self._sys_with_cgroups(config.limits, cgroup_views)]
         words += self._cpus(bwrap, config.limits)
         if not config.network.direct:
             words += self._files({f"/sys/class/net/lo/{name}": value for name, value in _LOOPBACK.items()})
-            if self.opens_low_ports and os.path.exists(_FIRST_OPEN_PORT):  # The setting is the sandbox's network's own.
-                words += self._files({_FIRST_OPEN_PORT: 0})
+            words += self._files(network_settings()) if self.opens_low_ports else []
         return [*words, "--remount-ro", "/sys"]
 
     def _sys_with_cgroups(self, limits: Limits, views: Mapping[str, str]) -> list[str]:
@@ -71,6 +71,15 @@ class KernelFolders:
         with open(writer, "w", encoding="ascii") as file:
             file.write(text)
         return str(reader)
+
+
+def network_settings() -> dict[str, str]:
+    """Return the sysctl files that a sandbox with its own network sets, with their values."""
+    return {_FIRST_OPEN_PORT: "0"} if os.path.exists(_FIRST_OPEN_PORT) else {}
+
+
+def shared_memory_size(limits: Limits) -> int:
+    return limits.memory // 4
 
 
 def give_up_on_low_ports(stderr: str) -> bool:

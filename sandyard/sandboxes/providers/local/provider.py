@@ -1,28 +1,24 @@
 """Implements the local provider, which starts and stops bubblewrap processes."""
 
-import asyncio
 import builtins
 import errno
 import functools
 import os
 import re
-import signal
-import socket
-import subprocess
 import sys
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from sandyard.sandboxes.concurrency import background
-from sandyard.sandboxes.concurrency.socket_stream import SocketStream
 from sandyard.sandboxes.errors import ConfigError, ProviderError
-from sandyard.sandboxes.providers.base import DISTANT_EXPIRY, Enforcement, Instance, Listing, Plan, Provider
+from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
 from sandyard.sandboxes.providers.enforcement import root_size_in_memory
-from sandyard.sandboxes.providers.local import bubblewrap, cgroups, host_etc, host_python, kernel_folders
+from sandyard.sandboxes.providers.local import bubblewrap, cgroups, host_etc, host_python, kernel_folders, running
 from sandyard.sandboxes.providers.local.attach_sockets import connect, listening, remove_dead_sockets, remove_socket
+from sandyard.sandboxes.providers.local.fork_server import server as fork_server
+from sandyard.sandboxes.providers.local.instances import BubblewrapInstance, Connection
 from sandyard.sandboxes.providers.owner import Owner
 from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.state.store import StateError
@@ -31,11 +27,6 @@ if TYPE_CHECKING:
     from sandyard.sandboxes.providers.local.image_start import ImageStart
     from sandyard.sandboxes.providers.local.rootfs import RootFs
     from sandyard.sandboxes.shared.protocol import GuestSettings
-
-# Bubblewrap's command line ends with this tag and the sandbox's id, owner and expiry, so that any process can list the
-# sandboxes by reading /proc. A named sandbox has `DISTANT_EXPIRY` there, and its first end before the tag.
-_TAG = "sandyard-guest"
-_EXIT_SECONDS = 2
 
 
 class LocalProvider(Provider):
@@ -53,6 +44,7 @@ class LocalProvider(Provider):
     class Options(Provider.Options):
         images: Literal["auto", "require", "ignore"] = "auto"
         pull: bool = True
+        fork_server: bool = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -104,7 +96,8 @@ class LocalProvider(Provider):
         return bubblewrap.find(), cgroups.find()
 
     async def enforcement(self) -> Enforcement:
-        await background.in_thread(lambda: self._host)  # The first call runs programs, and may ask systemd.
+        if "_host" not in vars(self):
+            await background.in_thread(lambda: self._host)  # The first call runs programs, and may ask systemd.
         return self._enforcement()
 
     def _enforcement(self) -> Enforcement:
@@ -129,68 +122,78 @@ class LocalProvider(Provider):
 
     async def create(self, plan: Plan) -> Instance:
         if not (root := await self._root_of(plan)):
-            return await self._start(plan, None)
+            return await self._fork(plan) or await self._start(plan, None)
         await background.load("sandyard.sandboxes.providers.local.image_start")
         from sandyard.sandboxes.providers.local.image_start import ImageStart
 
         return await ImageStart(plan, root).run(functools.partial(self._start, plan))
 
+    async def _fork(self, plan: Plan) -> Instance | None:
+        """Fork a sandbox on the host's system, if possible. A named one cannot be, since it outlives the template."""
+        if plan.is_named or not self.options.fork_server:
+            return None
+        await self.enforcement()
+        if instance := await fork_server.fork(plan, *self._host):
+            self._configure(instance, plan, {"files": host_etc.files()})
+        return instance
+
     async def _start(self, plan: Plan, image: "ImageStart | None") -> Instance:
         cgroup = cgroups.Cgroup()
         until_spawned = ExitStack()
         kernel = until_spawned.enter_context(closing(kernel_folders.KernelFolders()))
-        settings: GuestSettings = {"in_memory": ["/", "/dev/shm"]}
+        settings: GuestSettings = {}
 
         def prepare() -> tuple[builtins.list[str], int | None]:
             nonlocal cgroup  # Cancellation discards the return value, but the cgroup must still be removed.
             bwrap, hierarchy = self._host
             cgroup = hierarchy.create(plan)
             attach_fd = until_spawned.enter_context(listening(plan.id)) if plan.is_named else None
-            tags = [_TAG, plan.id, plan.owner.label]
-            tags = [str(plan.expires), *tags, DISTANT_EXPIRY] if plan.is_named else [*tags, "-"]
             folders = kernel.arguments(bwrap, plan.config, cgroup.views)
             if image:
                 words = image.command(bwrap, folders, limits_pids="pids" in hierarchy.controllers)
             else:
                 words, settings["files"] = bubblewrap.command(bwrap, plan, folders), host_etc.files()
-            return [*cgroup.launcher, *words, *tags], attach_fd
+            return [*cgroup.launcher, *words, *running.tags(plan)], attach_fd
 
         try:
             with until_spawned:
                 command, attach_fd = await background.in_thread(prepare)
                 inherited = [*kernel.descriptors, *([] if attach_fd is None else [attach_fd])]
-                instance = _LocalInstance(plan, command, cgroup, inherited)
+                instance = BubblewrapInstance(plan, command, cgroup, inherited)
         except BaseException as error:
             await background.in_thread(cgroup.remove)
             if not isinstance(error, OSError | StateError):
                 raise
             remedy = ". Raise `ulimit -n`" if getattr(error, "errno", None) == errno.EMFILE else ""
             raise ProviderError(f"Cannot start bubblewrap: {error}{remedy}") from error
-        (_, hierarchy), enforcement = self._host, self._enforcement()
-        enforce = [name for name, how in enforcement.items() if how == "watched"]
-        if enforcement["pids"] == "hard" and "pids" not in hierarchy.controllers:
-            enforce.append("pids")
-        settings["enforce"] = enforce
-        if "disk" in enforce:  # The files are in memory, so they must be stopped before they reach the memory limit.
-            settings["limits"] = {**plan.config.limits.model_dump(), "disk": root_size_in_memory(plan.config)}
         if attach_fd is not None:
             settings["listen"] = attach_fd
-        instance.guest_settings, instance.binds_mounts = settings, not plan.copy_mounts
+        self._configure(instance, plan, settings)
         if not await instance.wait_until_ready():
             if kernel.opens_low_ports and kernel_folders.give_up_on_low_ports(instance.last_words()):
                 return await self._start(plan, image)
             raise bubblewrap.explain_failure(instance.last_words(), has_image=bool(image))
         return instance
 
+    def _configure(self, instance: Instance, plan: Plan, settings: "GuestSettings") -> None:
+        (_, hierarchy), enforcement = self._host, self._enforcement()
+        enforce = [name for name, how in enforcement.items() if how == "watched"]
+        if enforcement["pids"] == "hard" and "pids" not in hierarchy.controllers:
+            enforce.append("pids")
+        settings["enforce"], settings["in_memory"] = enforce, ["/", "/dev/shm"]
+        if "disk" in enforce:  # The files are in memory, so they must be stopped before they reach the memory limit.
+            settings["limits"] = {**plan.config.limits.model_dump(), "disk": root_size_in_memory(plan.config)}
+        instance.guest_settings, instance.binds_mounts = settings, not plan.copy_mounts
+
     async def attach(self, id: str, address: Mapping[str, Any]) -> Instance:
         try:
-            return _Connection(await background.in_thread(lambda: connect(id)), self.config)
+            return Connection(await background.in_thread(lambda: connect(id)), self.config)
         except OSError as error:
             raise ProviderError(f"Cannot connect to sandbox {id}: {error.strerror}") from error
 
     async def list(self) -> builtins.list[Listing]:
         try:
-            return await background.in_thread(lambda: [listing for _, listing in _running()])
+            return await background.in_thread(lambda: [each.listing for each in running.find()])
         except OSError as error:  # Returning an empty list would make running sandboxes look deleted.
             raise ProviderError(f"Cannot list the local sandboxes: {error.strerror}") from error
 
@@ -203,87 +206,10 @@ class LocalProvider(Provider):
         return removed
 
 
-class _Connection(Instance):
-    is_near = True
-    _binds_packages = True
-
-    def __init__(self, channel: socket.socket, config: Config) -> None:
-        self._stream = SocketStream(channel)
-        self.root_size, self.shares_host_network = root_size_in_memory(config), config.network.direct
-
-    def _name_of_image(self, config: Config) -> str | None:
-        return self.base and super()._name_of_image(config)
-
-    async def send(self, data: bytes) -> None:
-        await self._stream.send(data)
-
-    async def receive(self) -> bytes:
-        return await self._stream.receive()
-
-    async def disconnect(self) -> None:
-        self._stream.close()
-
-    async def destroy(self) -> None:
-        await self.disconnect()
-
-
-class _LocalInstance(_Connection):
-    def __init__(self, plan: Plan, command: list[str], cgroup: cgroups.Cgroup, inherited: list[int]) -> None:
-        self._plan, self._cgroup = plan, cgroup
-        (channel, guest_channel), (errors, guest_errors) = socket.socketpair(), socket.socketpair()
-        with guest_channel, guest_errors:
-            self._process = _spawn(command, cgroup.environment, guest_channel, guest_errors, inherited)
-        super().__init__(channel, plan.config)
-        self._gone = background.start_task(self._clear_up_after(SocketStream(errors)))
-
-    async def destroy(self) -> None:
-        await self.disconnect()
-        # The guest exits when its stream closes. Bubblewrap exits once every process in the sandbox has ended.
-        await asyncio.wait([self._gone], timeout=_EXIT_SECONDS)
-        if self._process.poll() is None:
-            await background.in_thread(lambda: _kill(self._process.pid))
-        await asyncio.shield(self._gone)
-
-    async def _clear_up_after(self, errors: SocketStream) -> None:
-        while data := await errors.receive():
-            self.note_stderr(data)
-        errors.close()
-        await background.in_thread(self._clear_up)
-
-    def _clear_up(self) -> None:
-        self._process.wait()
-        if self._plan.is_named:
-            remove_socket(self._plan.id)
-        self._cgroup.remove()
-
-
-def _spawn(
-    command: list[str],
-    environment: dict[str, str],
-    channel: socket.socket,
-    errors: socket.socket,
-    inherited: list[int],
-) -> subprocess.Popen[bytes]:
-    """Start bubblewrap.
-
-    Call this on the event loop's thread. `--die-with-parent` kills bubblewrap when the thread that started it exits.
-    """
-    return subprocess.Popen(
-        command,
-        stdin=channel.fileno(),
-        stdout=channel.fileno(),
-        stderr=errors.fileno(),
-        pass_fds=inherited,
-        env=environment,
-        cwd="/",
-        start_new_session=True,  # so that Ctrl-C in the terminal does not reach the sandbox
-    )
-
-
 def _destroy(id: str) -> None:
-    for pid, listing in _running():
-        if listing.id == id:
-            _kill(pid)
+    for each in running.find():
+        if each.listing.id == id:
+            each.kill()
     remove_socket(id)
     cgroups.find().of(id).remove()  # The process that created the cgroup may have exited without removing it.
 
@@ -292,34 +218,6 @@ def _remove_leftovers() -> None:
     remove_dead_sockets()
     if sys.platform == "linux":
         cgroups.find().sweep()
-
-
-def _running() -> Iterator[tuple[int, Listing]]:
-    """Yield the pid of each sandbox's outer bubblewrap process, with its listing.
-
-    Code in a sandbox can imitate that command line, so only processes in our own pid namespace count. Any process on
-    the host can imitate it too, and the id is used in paths, so the id must be alphanumeric.
-    """
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(FileNotFoundError, ProcessLookupError, PermissionError, ValueError):
-            first_end, tag, id, owner, expires = os.fsdecode((process / "cmdline").read_bytes()).split("\0")[-6:-1]
-            expires = first_end if expires == DISTANT_EXPIRY else expires
-            if tag == _TAG and id.isalnum() and os.readlink(process / "ns/pid") == os.readlink("/proc/self/ns/pid"):
-                yield int(process.name), Listing(id, Owner.parse(owner), None if expires == "-" else float(expires))
-
-
-def _kill(bwrap: int) -> None:
-    """Kill the guest, which is the child of `bwrap`. That ends every process in the sandbox, and then bubblewrap."""
-    with suppress(OSError):
-        for child in Path(f"/proc/{bwrap}/task/{bwrap}/children").read_text().split():
-            os.kill(int(child), signal.SIGKILL)
-    deadline = time.monotonic() + _EXIT_SECONDS
-    with suppress(OSError):
-        while Path(f"/proc/{bwrap}/cmdline").read_bytes():
-            if time.monotonic() > deadline:
-                os.killpg(bwrap, signal.SIGKILL)
-                return
-            time.sleep(0.002)
 
 
 def _counts_processes_per_namespace() -> bool:
