@@ -10,7 +10,6 @@ from sandyard import Sandbox
 from sandyard.cli.messages import reporting_failures, say
 from sandyard.cli.output import LiveOutput
 from sandyard.cli.streams import piped_stdin
-from sandyard.sandboxes.batch.results import result_line
 from sandyard.sandboxes.session.limit_messages import explain_limit
 from sandyard.sandboxes.session.withheld import explain_withheld
 
@@ -48,6 +47,8 @@ def run_in_foreground(
             command, timeout=timeout, stdin=piped_stdin(), on_output=None if as_json else output, user=user, env=env
         )
     if as_json:
+        from sandyard.sandboxes.batch.results import result_line
+
         print(result_line(result), flush=True)
     if explanation := explain_limit(result, box, timeout) or explain_withheld(result, box.config):
         output.end_line()

@@ -163,7 +163,7 @@ def test_run_loads_no_slow_library():
     log = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stderr
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "typer" in loaded
-    assert not loaded & {"langchain_core", "deepagents", "docker", "rich"}
+    assert not loaded & {"langchain_core", "deepagents", "docker", "rich", "sandyard.sandboxes.batch"}
 
 
 def test_version(sandyard):

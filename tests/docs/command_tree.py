@@ -7,13 +7,14 @@ from unittest.mock import patch
 import typer
 
 from sandyard import cli
+from sandyard.cli.subcommands import app
 
 
 @cache
 def command_tree():
     with patch("sys.argv", ["sandyard"]), patch.object(typer.Typer, "__call__"), warnings.catch_warnings():
         cli.main()
-    return typer.main.get_command(cli.app)
+    return typer.main.get_command(app)
 
 
 def subcommands(command):

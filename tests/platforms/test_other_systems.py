@@ -22,12 +22,13 @@ ASK_FOR_EVERY_HELP = """
 import sys
 from typer.main import get_command
 from sandyard import cli
+from sandyard.cli.subcommands import app
 
 sys.argv[1:] = ["--help"]
 try:
     cli.main()
 finally:
-    for name, command in get_command(cli.app).commands.items():
+    for name, command in get_command(app).commands.items():
         command.main(["--help"], prog_name=name, standalone_mode=False)
 """
 
