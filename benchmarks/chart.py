@@ -18,7 +18,7 @@ CAPTION = "Medians of one run on one machine. Shorter is better, and each panel 
 
 # Use mid-tones on a transparent background, so that the chart is readable on both light and dark pages.
 _INK, _OURS, _OTHERS = "#757d88", "#2f81f7", "#9aa1ab"
-_LINE, _LABEL, _LONGEST_BAR, _PANEL = 22, 136, 200, 420
+_LINE, _LABEL, _LONGEST_BAR, _PANEL = 22, 146, 200, 420
 
 
 def draw(results: Results) -> str:

@@ -5,7 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.measure import Row
-from benchmarks.subjects import BARE, DOCKER_CLI, DOCKER_PEERS, LOCAL, LOCAL_SANDBOX, PLAIN, RELEASE, SANDLOCK, SANDYARD
+from benchmarks.subjects import (
+    BARE,
+    DOCKER_CLI,
+    DOCKER_PEERS,
+    LOCAL,
+    LOCAL_SANDBOX,
+    PLAIN,
+    RELEASE,
+    SANDLOCK,
+    SANDYARD,
+    SERVER_OFF,
+)
 from benchmarks.trials import (
     WARM_UP_STARTS,
     batch,
@@ -30,7 +41,7 @@ ROWS = {
     "edit": Row(calls.edit, [*SANDYARD, PLAIN], rounds=3, burst=10, warm_up=2),
     "ls": Row(calls.ls, [*SANDYARD, PLAIN], rounds=3, burst=10, warm_up=2),
     "start": Row(calls.start, [*SANDYARD, PLAIN, *DOCKER_PEERS], rounds=9, warm_up=WARM_UP_STARTS),
-    "fresh": Row(calls.fresh, [LOCAL_SANDBOX, SANDLOCK], rounds=10, burst=10, warm_up=WARM_UP_STARTS),
+    "fresh": Row(calls.fresh, [LOCAL_SANDBOX, SERVER_OFF, SANDLOCK], rounds=10, burst=10, warm_up=WARM_UP_STARTS),
     "pandas": Row(preload.pandas_job, [LOCAL, BARE], rounds=5, burst=3, warm_up=WARM_UP_STARTS),
     "environment": Row(environments.start, SANDYARD, rounds=11, warm_up=WARM_UP_STARTS),
     "snapshot": Row(snapshots.start, SANDYARD, rounds=11, warm_up=WARM_UP_STARTS),

@@ -12,11 +12,13 @@ from sandyard.backends import DockerBackend, LocalBackend
 IMAGE = "sandyard-python"
 RELEASE_COMMIT = "7f9b909"
 _ON_DOCKER = {"image": IMAGE, "providers": {"docker": {"pull": False}}}
+_NO_FORK_SERVER = {"provider": "local", "providers": {"local": {"fork_server": False}}}
 
 LOCAL = Subject("Sandyard local", LocalBackend)
 DOCKER = Subject("Sandyard Docker", partial(DockerBackend, **_ON_DOCKER))
 # Like its peer, this has no agent's file tools around it.
 LOCAL_SANDBOX = Subject(LOCAL.name, partial(Sandbox.start, provider="local"))
+SERVER_OFF = Subject("Sandyard, server off", partial(Sandbox.start, **_NO_FORK_SERVER))
 RELEASE = Subject(f"release {RELEASE_COMMIT}", LocalBackend)  # Its trial runs it with that commit's package.
 BARE = Subject("no sandbox", BareShell)
 PLAIN = Subject("plain Docker", partial(PlainDocker, IMAGE))
@@ -30,6 +32,7 @@ DOCKER_PEERS = (SWE_REX, LLM_SANDBOX)
 PEERS = (*DOCKER_PEERS, SANDLOCK)
 CONFIGS: dict[str, dict[str, Any]] = {
     LOCAL.name: {"provider": "local"},
+    SERVER_OFF.name: _NO_FORK_SERVER,
     DOCKER.name: {"provider": "docker", **_ON_DOCKER},
 }
 
