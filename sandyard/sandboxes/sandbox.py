@@ -87,7 +87,8 @@ class Sandbox(FileMethods, Closeable):
             return resolve_config(config, fields), None if snapshot is None else snapshots.require(snapshot)
 
         async def start() -> Self:
-            settings, origin = await background.in_thread(read_settings)
+            reads_files = config is None or fields or snapshot is not None
+            settings, origin = await background.in_thread(read_settings) if reads_files else read_settings()
             if name is None:
                 return cls(await launch(settings, origin))
             await background.load(_NAMED)

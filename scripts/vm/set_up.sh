@@ -41,6 +41,11 @@ files=(tests/conformance/test_providers.py tests/sandboxes/environments/packages
     tests/sandboxes/session/test_users.py tests/sandboxes/images/test_builds.py)
 
 case $name in
+    local-user | local-arm64 | local-no-cgroup | local-root)
+        # Without these, a fork server that the system refuses would go unnoticed.
+        files+=(tests/sandboxes/providers/local/test_{fork_server,warm_python}.py)
+        environments+=" or test_a_fork_looks or test_forks_share_no or test_the_template_and or is_confined_and"
+        ;;&
     local-user | local-arm64)
         provider=local
         log_in

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sandyard.sandboxes.batch.grading.privacy import PrivateFiles
 from sandyard.sandboxes.batch.results import Outcome
-from sandyard.sandboxes.batch.task_run import TaskRun
 from sandyard.sandboxes.batch.tasks import Task
+from sandyard.sandboxes.batch.workers import Workers
 from sandyard.sandboxes.concurrency.background import on_loop
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandyardError, printable
 from sandyard.sandboxes.lifecycle.launch import retried
@@ -36,22 +36,22 @@ class Executor:
 
     def __init__(self, config: Config, artifacts_root: Path | None) -> None:
         self._config = config
-        self._artifacts_root = artifacts_root
+        self._workers = Workers(config, artifacts_root)
         self._failed_starts = 0
 
     @on_loop
     async def run(self, task: Task, report: Callable[[Outcome], object]) -> None:
-        """Run a task, pass its outcome to `report`, and return once its sandboxes have been removed.
+        """Run a task, pass its outcome to `report`, and return once its sandboxes have been removed."""
 
-        The outcome is reported first, because a failing provider can take a long time to remove a sandbox.
-        """
-        run = TaskRun(task, self._config, self._artifacts_root, self._on_start)
-        try:
-            outcome = await run.outcome()
-            self._failed_starts += not outcome.started
+        def count_and_report(outcome: Outcome) -> None:
+            self._failed_starts = 0 if outcome.started else self._failed_starts + 1
             report(outcome)
-        finally:
-            await run.close()
+
+        await self._workers.run(task, count_and_report)
+
+    @on_loop
+    async def close(self) -> None:
+        await self._workers.close()
 
     async def check_provider(self) -> None:
         """Raise `ProviderError` if several tasks in a row failed to start, and a test sandbox fails to start too."""
@@ -61,7 +61,4 @@ class Executor:
             await try_out(self._config)
         except (SandyardError, OSError) as cause:
             raise ProviderError(f"Stopped, since {MAX_FAILED_STARTS} tasks in a row did not start: {cause}") from cause
-        self._failed_starts = 0
-
-    def _on_start(self) -> None:
         self._failed_starts = 0

@@ -65,4 +65,5 @@ async def run_tasks(
         if taking:
             taking.cancel()
         await asyncio.gather(*running, *filter(None, [taking]), return_exceptions=True)
+        await executor.close()
         await tasks.aclose()

@@ -30,11 +30,25 @@ _BUILD_SECONDS = 86400  # If this process is killed, `sandyard gc` removes a bui
 _SIZES = ("memory", "cpus", "pids", "disk", "output")
 
 
-class TaskRun:
+async def run_task(
+    task: Task, config: Config, artifacts_root: Path | None, report: Callable[[Outcome], object]
+) -> None:
+    """Run a task, pass its outcome to `report`, and return once its sandboxes have been removed.
+
+    The outcome is reported first, because a failing provider can take a long time to remove a sandbox.
+    """
+    run = _TaskRun(task, config, artifacts_root)
+    try:
+        report(await run.outcome())
+    finally:
+        await run.close()
+
+
+class _TaskRun:
     """Holds the sandboxes of one task. Preparing a sandbox may be retried, but a command never is."""
 
-    def __init__(self, task: Task, config: Config, artifacts_root: Path | None, on_start: Callable[[], None]) -> None:
-        self._task, self._batch_config, self._artifacts_root, self._on_start = task, config, artifacts_root, on_start
+    def __init__(self, task: Task, config: Config, artifacts_root: Path | None) -> None:
+        self._task, self._batch_config, self._artifacts_root = task, config, artifacts_root
         self._boxes: list[Sandbox] = []  # The last one ran the task's own code.
         self._built: snapshots.Snapshot | None = None
         self._has_started = False
@@ -146,7 +160,6 @@ class TaskRun:
     ) -> Sandbox:
         async def attempt() -> Sandbox:
             box = await (Sandbox.astart(config, snapshot=snapshot) if snapshot else Sandbox.astart(config))
-            self._on_start()
             try:
                 for name, content in files.items():
                     await box.awrite_text(name, content)

@@ -20,6 +20,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
+from sandyard.sandboxes.concurrency import thread_pool
 from sandyard.sandboxes.concurrency.event_loop import EventLoop
 
 T = TypeVar("T")
@@ -151,10 +152,10 @@ async def in_caller(function: Callable[[], object]) -> Any:
 
 
 async def in_thread(function: Callable[[], T], on_cancel: Callable[[], object] = lambda: None) -> T:
-    """Call a blocking function in a new thread, and return its result.
+    """Call a blocking function in another thread, and return its result.
 
     If the caller is cancelled, call `on_cancel` and still wait for the function to return, so that its work is not left
-    half done. Each call gets its own thread because, with a pool, one slow sandbox could starve the others.
+    half done.
     """
     outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 
@@ -165,7 +166,7 @@ async def in_thread(function: Callable[[], T], on_cancel: Callable[[], object] =
             _call_on(outcome.get_loop(), _settle, outcome, None, error)
 
     try:
-        threading.Thread(target=contextvars.copy_context().run, args=[call], daemon=True).start()
+        thread_pool.submit(functools.partial(contextvars.copy_context().run, call))
     except RuntimeError:
         return function()  # Threads cannot start during interpreter exit, which is when open sandboxes are closed.
     try:

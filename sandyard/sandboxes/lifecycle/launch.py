@@ -1,7 +1,9 @@
 """Starts a sandbox: picks the provider, boots the guest, checks the mounts, and applies the setup or a snapshot."""
 
+import asyncio
 import dataclasses
 import functools
+import random
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _START_ATTEMPTS = 3
+_RETRY_SECONDS = 0.2
 
 
 async def launch(
@@ -181,15 +184,11 @@ def is_retryable(error: BaseException) -> bool:
 
 async def retried(start: Callable[[], Awaitable[T]]) -> T:
     """Call `start`, and retry a few times with exponential backoff if it fails with a temporary error."""
-    await background.load("tenacity")
-    import tenacity
-
-    async def attempt() -> T:
-        return await start()
-
-    return await tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(is_retryable),
-        wait=tenacity.wait_exponential_jitter(initial=0.2, jitter=0.2),
-        stop=tenacity.stop_after_attempt(_START_ATTEMPTS),
-        reraise=True,
-    )(attempt)
+    for attempt in range(_START_ATTEMPTS - 1):
+        try:
+            return await start()
+        except ProviderError as error:
+            if not is_retryable(error):
+                raise
+        await asyncio.sleep(_RETRY_SECONDS * (2**attempt + random.random()))
+    return await start()

@@ -23,7 +23,7 @@ class Owner(NamedTuple):
     @classmethod
     def current(cls) -> Self:
         """Return the `Owner` for this process."""
-        return cls(_realm(), os.getpid(), _start_time(os.getpid()) or 0)
+        return cls(_realm(), os.getpid(), _own_start_time(os.getpid()))
 
     @classmethod
     def parse(cls, label: str) -> Self | None:
@@ -58,6 +58,11 @@ def _realm() -> str:
     with suppress(OSError):
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:10]
+
+
+@functools.lru_cache(maxsize=1)
+def _own_start_time(pid: int) -> int:
+    return _start_time(pid) or 0
 
 
 def _start_time(pid: int) -> int | None:

@@ -29,7 +29,11 @@ _SEEN = TypeAdapter(dict[str, _Seen])
 
 async def verify(session: Session, mounts: Mapping[str, Mount]) -> None:
     """Raise unless each bind mount is the host's folder, and the sandbox's user has the access that it should."""
-    identities = await background.in_thread(lambda: {point: identity(mount.source) for point, mount in mounts.items()})
+
+    def identify() -> dict[str, tuple[int, int] | None]:
+        return {point: identity(mount.source) for point, mount in mounts.items()}
+
+    identities = await background.in_thread(identify) if mounts else {}
     seen = await session.channel.call("hello", {}, _SEEN, reply_timeout=FILE_REPLY_SECONDS)
     for point, mount in mounts.items():
         is_same = seen[point]["identity"] == identities[point]

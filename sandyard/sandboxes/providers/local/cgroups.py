@@ -270,7 +270,8 @@ def _set_limits(folder: Path, settings: Mapping[str, object]) -> None:
         if "sw" in name and not (folder / name).exists():
             continue  # Swap accounting is turned off in this kernel.
         try:
-            (folder / name).write_text(str(value))
+            with open(f"{folder}/{name}", "wb", buffering=0) as file:
+                file.write(str(value).encode())
         except OSError as error:
             # cgroup v1 refuses a quota above the parent's. The parent's stricter quota then applies anyway.
             if (name, error.errno) != ("cpu.cfs_quota_us", errno.EINVAL):
