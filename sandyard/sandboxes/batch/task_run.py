@@ -21,7 +21,7 @@ from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.environments import snapshots
 from sandyard.sandboxes.errors import ProviderError, SandboxLostError, SandyardError, SandyardWarning
 from sandyard.sandboxes.lifecycle.launch import retried
-from sandyard.sandboxes.mounts.checks import unchangeable_mounts
+from sandyard.sandboxes.mounts.checks import can_change
 from sandyard.sandboxes.results import Result
 from sandyard.sandboxes.sandbox import Sandbox
 from sandyard.sandboxes.settings.config import Config
@@ -135,7 +135,9 @@ class _TaskRun:
     async def _run_tests(self, config: Config, command: TaskCommand) -> Grade:
         await self._close_sandboxes()
         # The tests must not depend on any file that a candidate, of this task or another, could have changed.
-        mounts = await background.in_thread(lambda: unchangeable_mounts(config))
+        mounts = await background.in_thread(
+            lambda: {point: mount for point, mount in config.mounts.items() if not can_change(mount.source, config)}
+        )
         tests_box = await self._start(_about_to_run_python(self._batch_config, self._task, mounts=mounts), {})
         box = await self._start_for_task(config)
         return await grade_function(box._session, command, tests_box._session, self._task)

@@ -1,64 +1,87 @@
 """The program of a batch's worker process, which runs the tasks that it is sent until its input ends.
 
-It answers each task with its `Outcome`, and then with `None` once its sandboxes are gone. Text is a warning.
+It answers each task with its `Outcome`, and then with `None` once its sandboxes are gone. Text is a warning, and an
+exception is a bug.
 """
 
 import asyncio
 import os
 import pickle
-import sys
+import socket
 import time
+import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sandyard.sandboxes.batch.task_run import run_task
 from sandyard.sandboxes.batch.tasks import Task
 from sandyard.sandboxes.concurrency import background
+from sandyard.sandboxes.concurrency.socket_stream import SocketStream
 from sandyard.sandboxes.settings.config import Config
 
 
-def can_take_over() -> bool:
-    """Return whether a new process would run a task as this one does. It would not record this one's traces."""
-    tracing = sys.modules.get("opentelemetry.trace")
-    is_tracing = tracing and not isinstance(tracing.get_tracer_provider(), tracing.ProxyTracerProvider)
-    return sys.platform == "linux" and not is_tracing and not getattr(sys, "frozen", False)
+class Connection:
+    """Carries objects between a batch and its worker. Neither is in a sandbox, so each trusts the other's pickles."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._stream, self._unread, self._sending = SocketStream(connected), bytearray(), asyncio.Lock()
+
+    async def send(self, message: object) -> None:
+        data = pickle.dumps(message)
+        async with self._sending:
+            await self._stream.send(len(data).to_bytes(8) + data)
+
+    async def receive(self) -> Any:
+        """Return the next message. Raises `EOFError` if there is none."""
+        return pickle.loads(await self._read(int.from_bytes(await self._read(8))))
+
+    def close(self) -> None:
+        self._stream.close()
+
+    async def _read(self, size: int) -> bytearray:
+        while len(self._unread) < size:
+            if not (data := await self._stream.receive()):
+                raise EOFError
+            self._unread += data
+        data_read = self._unread[:size]
+        del self._unread[:size]
+        return data_read
 
 
-def encode(message: object) -> bytes:
-    data = pickle.dumps(message)
-    return len(data).to_bytes(8) + data
-
-
-async def receive(stream: asyncio.StreamReader) -> Any:
-    """Return the next message. Raises `EOFError` if there is none."""
-    return pickle.loads(await stream.readexactly(int.from_bytes(await stream.readexactly(8))))
+def main() -> None:
+    background.run(_serve())
 
 
 async def _serve() -> None:
-    loop, requests = background.loop(), asyncio.StreamReader()
-    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(requests), sys.stdin.buffer)
-    replies, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(os.dup(1), "wb"))
-    os.dup2(2, 1)  # An SDK may print.
+    batch, started = Connection(socket.socket(fileno=os.dup(0))), time.process_time()
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+    async def send(message: object) -> None:
+        with suppress(OSError):
+            await batch.send(message)
 
     def reply(number: int | None, content: object) -> None:
-        replies.write(encode((number, content, time.process_time() - started)))
+        background.start_task(send((number, content, time.process_time() - started)))
+
+    def warn(message: Warning | str, *_origin: object, **_details: object) -> None:
+        background.loop().call_soon_threadsafe(reply, None, str(message))
 
     async def run(number: int, task: Task, config: Config, artifacts_root: Path | None) -> None:
-        await run_task(task, config, artifacts_root, lambda outcome: reply(number, outcome))
+        try:
+            await run_task(task, config, artifacts_root, lambda outcome: reply(number, outcome))
+        except Exception:
+            reply(number, RuntimeError(f"A batch's worker failed:\n{traceback.format_exc()}"))
         reply(number, None)
 
-    started = time.process_time()
-    warnings.showwarning = lambda message, *_, **__: loop.call_soon_threadsafe(reply, None, str(message))  # type: ignore[assignment]
+    warnings.showwarning = warn
     try:
         async with asyncio.TaskGroup() as tasks:  # The end of the input cancels the tasks that are still running.
-            settings = await receive(requests)
+            settings = await batch.receive()
             reply(None, None)
             while True:
-                tasks.create_task(run(*await receive(requests), *settings))
+                tasks.create_task(run(*await batch.receive(), *settings))
     except* EOFError:
-        pass
-
-
-if __name__ == "__main__":
-    background.run(_serve())
+        batch.close()

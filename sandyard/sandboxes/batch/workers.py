@@ -7,6 +7,8 @@ core. A batch that is not limited by that never starts a worker.
 import asyncio
 import itertools
 import os
+import socket
+import subprocess
 import sys
 import time
 import warnings
@@ -20,11 +22,14 @@ from sandyard.sandboxes.batch.task_run import run_task
 from sandyard.sandboxes.batch.tasks import Task
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import SandyardWarning
+from sandyard.sandboxes.mounts.checks import can_change
 from sandyard.sandboxes.settings.config import Config
 
 BUSY_SHARE = 0.7  # of one core, which every process must be using before another is added
 CORES_FOR_EACH = 2  # The sandboxes need more CPU than the processes that run them.
 WINDOW_SECONDS = 1.0
+
+_START = f"import sys; sys.path[:] = sys.argv[1:]; import {worker.__name__} as worker; worker.main()"
 
 Report = Callable[[Outcome], object]
 
@@ -67,45 +72,42 @@ class Workers:
         is_busy = cpu_time - self._cpu_time >= BUSY_SHARE * seconds * processes
         self._measured, self._cpu_time = time.monotonic(), cpu_time
         running = self._running_here + sum(each.running for each in self._others)
-        if is_busy and processes < min(_cores() / CORES_FOR_EACH, running + 1) and worker.can_take_over():
+        if is_busy and processes < min(_cores() // CORES_FOR_EACH, running + 1):
             self._adding = background.start_task(self._add())
 
     async def _add(self) -> None:
         with suppress(OSError, EOFError):  # The batch can go on without it.
-            self._others.append(await _Worker.start(self._config, self._artifacts_root))
+            if await background.in_thread(lambda: _can_use_workers(self._config)):
+                self._others.append(await _Worker.start(self._config, self._artifacts_root))
 
 
 class _Worker:
-    """A process that runs `worker.py`. It is ours, and not in a sandbox, so its messages are trusted."""
+    """A process that runs `worker.py`."""
 
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        assert process.stdin
+    def __init__(self, process: subprocess.Popen[bytes], connection: worker.Connection) -> None:
         self.cpu_time = 0.0
-        self._process, self._requests = process, process.stdin
+        self._process, self._connection = process, connection
         self._numbers = itertools.count()
-        self._inboxes: dict[int, asyncio.Queue[Outcome | None]] = {}
+        self._inboxes: dict[int, asyncio.Queue[Outcome | Exception | None]] = {}
         self._reading = background.start_task(self._read())
 
     @classmethod
     async def start(cls, config: Config, artifacts_root: Path | None) -> "_Worker":
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", worker.__name__),
-            stdin=pipe,
-            stdout=pipe,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C reaches only the batch, which then ends its workers.
-        )
-        assert process.stdin
-        assert process.stdout
+        ours, theirs = socket.socketpair()
+        connection, process = worker.Connection(ours), None
         try:
-            process.stdin.write(worker.encode((config, artifacts_root)))
-            await worker.receive(process.stdout)
+            with theirs:
+                # In a session of its own, it does not get Ctrl-C. The batch does, and then ends its workers.
+                command = [sys.executable, "-I", "-c", _START, *sys.path]
+                process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+            await connection.send((config, artifacts_root))
+            await connection.receive()
         except BaseException:
-            process.stdin.close()
-            await asyncio.shield(process.wait())
+            connection.close()
+            if process:
+                await background.in_thread(process.wait)
             raise
-        return cls(process)
+        return cls(process, connection)
 
     @property
     def is_alive(self) -> bool:
@@ -118,8 +120,11 @@ class _Worker:
     async def run(self, task: Task, report: Report) -> None:
         inbox = self._inboxes[number := next(self._numbers)] = asyncio.Queue()
         try:
-            self._requests.write(worker.encode((number, task)))
-            if outcome := await inbox.get():
+            with suppress(OSError):  # `_read` reports that the worker is gone.
+                await self._connection.send((number, task))
+            if isinstance(outcome := await inbox.get(), Exception):
+                raise outcome
+            if outcome:
                 report(outcome)
                 await inbox.get()
             else:
@@ -130,15 +135,14 @@ class _Worker:
 
     async def close(self) -> None:
         """End the process, which first destroys the sandboxes that it still has."""
-        self._requests.close()
+        self._connection.close()
         await self._reading
-        await self._process.wait()
+        await background.in_thread(self._process.wait)
 
     async def _read(self) -> None:
-        assert self._process.stdout
         with suppress(EOFError):
             while True:
-                number, content, self.cpu_time = await worker.receive(self._process.stdout)
+                number, content, self.cpu_time = await self._connection.receive()
                 if isinstance(content, str):
                     with suppress(Warning):  # A filter may turn it into an error, which nobody awaits.
                         warnings.warn(content, SandyardWarning, stacklevel=1)
@@ -146,6 +150,15 @@ class _Worker:
                     self._inboxes[number].put_nowait(content)
         for inbox in self._inboxes.values():
             inbox.put_nowait(None)
+
+
+def _can_use_workers(config: Config) -> bool:
+    """Return whether a new process would import the code that this one runs, and lose none of its traces."""
+    tracing = sys.modules.get("opentelemetry.trace")
+    is_tracing = tracing and not isinstance(tracing.get_tracer_provider(), tracing.ProxyTracerProvider)
+    code = [Path(folder or ".") for folder in (*sys.path, sys.prefix, sys.executable)]
+    is_code_writable = any(can_change(path, config) for path in code)
+    return sys.platform == "linux" and not (is_tracing or is_code_writable or getattr(sys, "frozen", False))
 
 
 def _cores() -> int:

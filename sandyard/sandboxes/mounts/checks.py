@@ -75,15 +75,11 @@ def mount_showing(path: Path, config: Config) -> str | None:
     return next((point for point, source in sources.items() if is_inside(real, source)), None)
 
 
-def unchangeable_mounts(config: Config) -> dict[str, Mount]:
-    """Return the mounts that show nothing which a sandbox with these settings could change on the host."""
-    sources = {point: Path(os.path.realpath(mount.source)) for point, mount in config.mounts.items()}
-    writable = [sources[point] for point, mount in config._shared_mounts().items() if not mount.read_only]
-    return {
-        point: config.mounts[point]
-        for point, source in sources.items()
-        if not any(is_inside(source, folder) or is_inside(folder, source) for folder in writable)
-    }
+def can_change(path: Path, config: Config) -> bool:
+    """Return whether a writable mount would let a sandbox change `path`, or anything inside it."""
+    real = Path(os.path.realpath(path))
+    writable = [Path(os.path.realpath(each.source)) for each in config._shared_mounts().values() if not each.read_only]
+    return any(is_inside(real, each) or is_inside(each, real) or _reaches(each, path.absolute()) for each in writable)
 
 
 def is_inside(real_path: Path, real_folder: Path) -> bool:

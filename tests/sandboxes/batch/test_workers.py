@@ -53,6 +53,15 @@ def test_a_batch_that_is_not_busy_starts_no_worker(started, monkeypatch):
     assert started == []
 
 
+def test_no_worker_starts_if_a_sandbox_could_write_what_it_imports(started, monkeypatch, tmp_path):
+    monkeypatch.setattr(workers, "BUSY_SHARE", 0)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (workers._can_use_workers(LOCAL), workers._can_use_workers(LOCAL.merge(mounts={"/data": tmp_path}))) == (
+        True,
+        False,
+    )
+
+
 def test_a_busy_batch_gives_the_same_outcomes_from_a_worker(started, monkeypatch, tmp_path):
     monkeypatch.setattr(workers, "BUSY_SHARE", 0)
     tasks = [{"id": id, **GRADED} for id in range(4)]

@@ -59,7 +59,6 @@ class SparePython:
             return False
         finally:
             self.discard()
-        processes.offer_to_oom_killer(self.pid)
         return True
 
     def _is_like_new(self, program: str, environment: dict[str, str]) -> bool:

@@ -110,7 +110,6 @@ OTHERS: dict[str, tuple[int, int | None]] = {
     "openat": (257, 56),
     "openat2": (437, 437),
     "personality": (135, 92),
-    "pidfd_open": (434, 434),
     "pidfd_send_signal": (424, 424),
     "prlimit64": (302, 261),
     "rt_sigqueueinfo": (129, 138),

@@ -29,7 +29,7 @@ def enter(request: ForkRequest, layout: Layout) -> None:
     write("/proc/self/gid_map", f"{gid} {gid} 1")
     if os.fork():  # Only a child is in the new pid namespace.
         os._exit(0)
-    _introduce_to_host()
+    os.write(2, b"\n")  # The kernel tells the host which process wrote this.
     os.setsid()
     replace_command_line(request["command_line"])
     write("/proc/sys/user/max_user_namespaces", "0")
@@ -50,14 +50,6 @@ def write(path: str, text: str) -> None:
         os.write(fd, text.encode())
     finally:
         os.close(fd)
-
-
-def _introduce_to_host() -> None:
-    """Send the host a descriptor for this process, with which it can wait for the whole sandbox to end."""
-    process, errors = kernel.system_call("pidfd_open", 1, 0), socket.socket(fileno=2)
-    errors.sendmsg([b"\n"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", process))])
-    errors.detach()
-    os.close(process)
 
 
 def _start_network(settings: dict[str, str]) -> None:

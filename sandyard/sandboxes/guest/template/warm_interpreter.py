@@ -51,12 +51,11 @@ class WarmInterpreter:
         of_guest = {name: sys.modules.pop(name) for name in set(sys.modules) - at_start}
         if settings["preload"]:
             self._preload(settings)
-        self._names, self._path = set(sys.modules), sys.path[:]
+        self._modules, self._path = dict(sys.modules), sys.path[:]
         sys.modules.update(of_guest)
         sys.meta_path.insert(0, importer)
         # The guest needs only the standard library, and must import nothing that a command could have written.
         sys.path[:] = [folder for folder in sys.path if is_within(folder, os.path.dirname(os.__file__))]
-        self._of_guest = of_guest
 
     def _preload(self, settings: TemplateSettings) -> None:
         """Import the modules as a command would. Exit if the forks could not safely share the result."""
@@ -64,11 +63,7 @@ class WarmInterpreter:
         given = variables.for_sandbox(settings["guest"], "sandbox", _HOME, f"{_HOME}/.local/bin")
         if startup_variables(given) != self._startup:
             sys.exit("the `env` setting changes how Python starts")
-        if any(
-            is_within(folder, mount) or is_within(mount, folder)
-            for mount in settings["guest"]["mounts"]
-            for folder in (_HOME, "/tmp")
-        ):
+        if any(_can_reach(mount, settings["guest"]["env"]) for mount in settings["guest"]["mounts"]):
             sys.exit("a module could read a file that a sandbox wrote")
         for folder in (_HOME, "/tmp"):
             os.makedirs(folder, exist_ok=True)
@@ -156,14 +151,16 @@ class WarmInterpreter:
         _find_user_site()
         replace_command_line(command)
         kernel.allow_tracing()
+        isolation.write("/proc/self/oom_score_adj", "1000")  # as `processes.offer_to_oom_killer` does for a command
         if hasattr(sys, "orig_argv"):
             sys.orig_argv = command
         return list(command[2:] if command[1] == "-u" else command[1:])  # PYTHONUNBUFFERED is set in any case.
 
     def _forget_guest(self) -> None:
         self._kept = dict(sys.modules)
-        for name in self._kept.keys() - self._names:
+        for name in self._kept.keys() - self._modules.keys():
             del sys.modules[name]
+        sys.modules.update(self._modules)  # The guest has its own copy of some.
         del sys.meta_path[0]
         sys.path[:] = self._path
         self._is_running_program = True
@@ -175,8 +172,14 @@ class WarmInterpreter:
         """
         if self._is_running_program:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-            for name in self._names - {"__main__", "builtins", "sys", "io", "_io", "threading"}:
+            for name in self._modules.keys() - {"__main__", "builtins", "sys", "io", "_io", "threading"}:
                 sys.modules.pop(name, None)
+
+
+def _can_reach(mount: str, env: dict[str, str]) -> bool:
+    """Return whether a module might look for its settings or its cache in a mount."""
+    is_usual_place = any(is_within(folder, mount) or is_within(mount, folder) for folder in (_HOME, "/tmp"))
+    return is_usual_place or any(mount.strip("/") in value for value in env.values())
 
 
 def _code_of(arguments: list[str], main: dict[str, Any]) -> Any:

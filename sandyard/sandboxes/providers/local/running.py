@@ -23,12 +23,7 @@ class Running(NamedTuple):
     is_fork: bool
 
     def kill(self) -> None:
-        if self.is_fork:
-            with suppress(OSError):
-                os.kill(self.pid, signal.SIGKILL)
-            _wait_until_gone(self.pid)
-        else:
-            kill_bubblewrap(self.pid)
+        (kill_fork if self.is_fork else kill_bubblewrap)(self.pid)
 
 
 def tags(plan: Plan, is_fork: bool = False) -> list[str]:
@@ -55,6 +50,14 @@ def find() -> Iterator[Running]:
             if is_real and id.isalnum():
                 listing = Listing(id, Owner.parse(owner), None if expires == "-" else float(expires))
                 yield Running(int(process.name), listing, tag == _FORK_TAG)
+
+
+def kill_fork(guest: int) -> None:
+    """Kill a forked sandbox's guest, and so the sandbox, unless that process id now belongs to something else."""
+    with suppress(OSError):
+        if _is_template(_parent(Path(f"/proc/{guest}"))):
+            os.kill(guest, signal.SIGKILL)
+            _wait_until_gone(guest)
 
 
 def kill_bubblewrap(bwrap: int) -> None:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from forks import FORKING, NOT_FORKING, forked, is_fork, template_of
 
 from sandyard import Mount, Sandbox, SandboxLostError
 from sandyard.sandboxes.concurrency import background
-from sandyard.sandboxes.providers.local import running
+from sandyard.sandboxes.providers.local import host_etc, running
 from sandyard.sandboxes.providers.local.fork_server import server, template
 from sandyard.testing._probes import eventually
 
@@ -128,6 +129,20 @@ def test_sandboxes_still_start_if_the_kernel_refuses_a_fork(monkeypatch):
     tries = []
     monkeypatch.setattr(template, "root_size_in_memory", lambda config: tries.append(config) or "refused")
     assert (are_forks(FORKING, 4), len(tries)) == ([False] * 4, 1)
+
+
+def test_a_template_is_replaced_when_a_file_that_it_mounted_is(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        file, arguments = Path(folder, "file"), host_etc.arguments
+        monkeypatch.setattr(host_etc, "arguments", lambda points: [*arguments(points), "--ro-bind", str(file), "/f"])
+        file.write_text("old")
+        file.chmod(0o644)
+        with forked() as earlier:
+            Path(shutil.copy(file, f"{file}.new")).replace(file)
+            assert (are_forks(FORKING), earlier.read_text("/f")) == ([False, True, True], "old")
+            retired = template_of(earlier)
+        eventually(lambda: not retired.exists())
 
 
 def test_idle_templates_are_stopped(monkeypatch):

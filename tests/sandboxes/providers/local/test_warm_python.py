@@ -17,6 +17,7 @@ PROGRAMS = [
     "import sys; print([(s.name, s.mode, s.encoding, s.errors, s.write_through) for s in (sys.stdout, sys.stderr)])",
     "import os; print(os.listdir('/proc/self/fd'), os.getsid(0) == os.getpid(), os.umask(0), os.getppid())",
     "import re; print(re.findall('(?m)^(?:Cap|Sig[BC]|NoNew|Seccomp:|Threads).*', open('/proc/self/status').read()))",
+    "print(open('/proc/self/oom_score_adj').read())",
     "import signal; print([signal.getsignal(number) for number in range(1, 32)])",
     "print([line for line in open('/proc/self/limits') if 'locks' not in line])",
     "def f(): raise KeyError(1)\ntry: f()\nexcept KeyError as error: raise ValueError from error",
@@ -98,6 +99,16 @@ def test_only_the_first_session_is_forked_and_a_waiting_interpreter_is_not_a_com
     with forked(preload=["decimal"]) as box:
         box.run("pkill -9 -nx python3")
         assert box.python(f"{IS_WARM}, 'decimal' in __import__('sys').modules").value == "(False, True)"
+
+
+def test_a_preloaded_module_that_the_guest_also_uses_is_whole():
+    with forked(preload=["ctypes.util"]) as box:
+        assert box.python(f"import ctypes.util; {IS_WARM}, ctypes.util.__name__").value == "(True, 'ctypes.util')"
+
+
+def test_nothing_is_preloaded_in_the_template_if_a_variable_leads_to_a_mount(tmp_path):
+    with forked(preload=["decimal"], mounts={"/data": tmp_path}, env={"XDG_CACHE_HOME": "/data/cache"}) as box:
+        assert box.python(IS_WARM).value == "False"
 
 
 def with_module(folder, source):

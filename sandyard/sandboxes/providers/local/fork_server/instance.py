@@ -2,9 +2,9 @@
 
 import asyncio
 import os
-import signal
 import socket
 import struct
+import time
 from contextlib import suppress
 
 from sandyard.sandboxes.concurrency import background
@@ -13,9 +13,11 @@ from sandyard.sandboxes.providers.base import Plan
 from sandyard.sandboxes.providers.local import cgroups, running
 from sandyard.sandboxes.providers.local.instances import Connection
 
+_FIRST_PAUSE = 0.0005
+
 
 class ForkInstance(Connection):
-    """A forked sandbox. It is not our child, so its guest sends a descriptor by which we can wait for its end."""
+    """A forked sandbox. It is not our child, so we learn its process id from the first byte on its stderr."""
 
     _has_guest_code = True
 
@@ -29,9 +31,8 @@ class ForkInstance(Connection):
     async def destroy(self) -> None:
         await self.disconnect()  # The guest exits when its stream closes.
         await asyncio.wait([self.gone], timeout=running.EXIT_SECONDS)
-        if self._pid:
-            with suppress(OSError):
-                os.kill(self._pid, signal.SIGKILL)
+        if self._pid and not self.gone.done():
+            await background.in_thread(lambda: running.kill_fork(self._pid))
         elif not self.gone.done():  # The template has not forked, and the fork will exit as soon as it does.
             with suppress(OSError):
                 self._errors_socket.shutdown(socket.SHUT_RD)
@@ -39,25 +40,30 @@ class ForkInstance(Connection):
 
     async def _clear_up_after_exit(self) -> None:
         await _readable(self._errors_socket.fileno())
-        process = self._receive_introduction()
-        await self._read_errors(self._errors)
-        if process is not None:
-            try:
-                await _readable(process)  # PID 1 ends only after every other process of the sandbox.
-            finally:
-                self._pid = 0
-                os.close(process)
-        await background.in_thread(self._cgroup.remove)
-
-    def _receive_introduction(self) -> int | None:
-        """Read the first message, which comes before any command runs, and return the descriptor in it, if any."""
-        room = socket.CMSG_SPACE(12) + socket.CMSG_SPACE(4)
-        text, attached, _, _ = self._errors_socket.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
+        text, attached, _, _ = self._errors_socket.recvmsg(1, socket.CMSG_SPACE(12))
         self.note_stderr(text)
-        numbers = {kind: struct.unpack_from("i", data)[0] for _, kind, data in attached}
-        if socket.SCM_RIGHTS in numbers:
-            self._pid = numbers[socket.SCM_CREDENTIALS]
-        return numbers.get(socket.SCM_RIGHTS)
+        # If an earlier step failed, the sender is not the guest, but it exits just the same.
+        self._pid = struct.unpack_from("i", attached[0][2])[0] if text and attached else 0
+        await self._read_errors(self._errors)
+        # PID 1 disappears only after every other process of the sandbox.
+        deadline, pause = time.monotonic() + 2 * running.EXIT_SECONDS, _FIRST_PAUSE
+        while self._pid and _exists(self._pid) and time.monotonic() < deadline:
+            await asyncio.sleep(pause)
+            pause *= 1.2
+        await background.in_thread(self._clear_up)
+
+    def _clear_up(self) -> None:
+        if self._pid and _exists(self._pid):  # It closed its stderr without exiting.
+            running.kill_fork(self._pid)
+        self._cgroup.remove()
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 async def _readable(fd: int) -> None:

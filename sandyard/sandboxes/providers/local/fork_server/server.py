@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 
 from sandyard.sandboxes.concurrency import background, exit_hooks
 from sandyard.sandboxes.errors import ProviderError
@@ -14,6 +15,7 @@ from sandyard.sandboxes.providers.local.fork_server.template import Template
 
 IDLE_SECONDS = 60.0
 MOST_IDLE = 4
+RETRY_SECONDS = 60.0  # after a failure, which may have been temporary
 
 _MOST_REMEMBERED = 256
 
@@ -24,7 +26,7 @@ class _Server:
     """The template of one kind, with a count of the sandboxes that need it. They would end if it did."""
 
     def __init__(self, kind: Kind, plan: Plan, hierarchy: cgroups.Hierarchy) -> None:
-        self.kind, self.users = kind, 0
+        self.kind, self.users, self._has_forked = kind, 0, False
         self.template = background.start_task(self._start(plan, hierarchy))
         self._idle_timer: asyncio.TimerHandle | None = None
 
@@ -37,7 +39,7 @@ class _Server:
             else:
                 template.process.gone.add_done_callback(lambda _: self._forget())
                 return template
-        _remember(self.kind, can_fork=False)
+        _remember(self.kind, wait=RETRY_SECONDS)
         self._forget()
         return None
 
@@ -52,14 +54,17 @@ class _Server:
             if not template:
                 self._release()
         try:
-            return await template.fork(plan, on_gone=self._release) if template else None
-        except ProviderError as error:
+            instance = await template.fork(plan, on_gone=self._release) if template else None
+        except (ProviderError, OSError) as error:
             _log.info("A sandbox could not be forked: %s", error)
-            if str(error):  # The kernel refused a step. A template that was killed says nothing, and is replaced.
-                _remember(self.kind, can_fork=False)
-        except OSError as error:
-            _log.info("A sandbox could not be forked: %s", error)
-        return None
+            # A template that has worked is out of date, as after `ldconfig` replaces a file, so start another at once.
+            _remember(self.kind, wait=0 if self._has_forked else RETRY_SECONDS)
+            self._forget()
+            if not self.users:
+                self._stop_soon()
+            return None
+        self._has_forked = True
+        return instance
 
     async def stop(self) -> None:
         self._forget()
@@ -71,7 +76,9 @@ class _Server:
 
     def _release(self) -> None:
         self.users -= 1
-        if not self.users and _servers.get(self.kind) is self:
+        if not self.users and _servers.get(self.kind) is not self:
+            self._stop_soon()
+        elif not self.users:
             self._idle_timer = background.loop().call_later(IDLE_SECONDS, self._stop_soon)
             _servers[self.kind] = _servers.pop(self.kind)
             for server in [server for server in _servers.values() if not server.users][:-MOST_IDLE]:
@@ -89,7 +96,7 @@ class _Server:
 
 
 _servers: dict[Kind, _Server] = {}  # The one that has been idle for longest comes first.
-_seen: dict[Kind, bool] = {}  # whether each kind that has been started can be forked, as far as we know
+_seen: dict[Kind, float] = {}  # for each kind that has been started, the time from which to fork it
 
 
 async def fork(plan: Plan, bwrap: bubblewrap.Bubblewrap, hierarchy: cgroups.Hierarchy) -> ForkInstance | None:
@@ -99,9 +106,9 @@ async def fork(plan: Plan, bwrap: bubblewrap.Bubblewrap, hierarchy: cgroups.Hier
     except OSError:
         return None
     if kind not in _seen and kind not in _servers:
-        _remember(kind, can_fork=True)
+        _remember(kind, wait=0)
         return None
-    if not _seen.get(kind, True):
+    if time.monotonic() < _seen.get(kind, 0):
         return None
     if kind not in _servers:
         _servers[kind] = _Server(kind, plan, hierarchy)
@@ -113,8 +120,8 @@ async def stop_idle() -> None:
     await asyncio.gather(*(server.stop() for server in list(_servers.values()) if not server.users))
 
 
-def _remember(kind: Kind, can_fork: bool) -> None:
-    _seen[kind] = can_fork
+def _remember(kind: Kind, wait: float) -> None:
+    _seen[kind] = time.monotonic() + wait
     if len(_seen) > _MOST_REMEMBERED:
         del _seen[next(iter(_seen))]
 
