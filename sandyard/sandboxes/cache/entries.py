@@ -17,6 +17,8 @@ from sandyard.sandboxes.state import paths, store
 
 ID = re.compile(r"[a-z]+-[0-9a-f]{24}")
 COPY = "copy"  # the kind of entry that holds the files of a copied mount, as they were copied
+LAYER = "layer"  # the kind of entry that holds the unpacked files of a snapshot
+FOREIGN_FOLDER = "root"  # the folder of an entry whose files may belong to subordinate ids
 _RECORD_FOLDERS = ("sandboxes", "snapshots")
 
 
@@ -99,6 +101,11 @@ def recorded_users(id: str) -> list[str]:
 def copies_among(ids: Iterable[str]) -> list[str]:
     """Return the ids of the entries that belong to copied mounts."""
     return [id for id in ids if id.startswith(f"{COPY}-")]
+
+
+def layers_among(ids: Iterable[str]) -> list[str]:
+    """Return the ids of the entries that are layers of snapshots."""
+    return [id for id in ids if id.startswith(f"{LAYER}-")]
 
 
 def remove_unused_copies() -> None:

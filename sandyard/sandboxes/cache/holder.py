@@ -76,6 +76,11 @@ class CacheHolder:
         while self._locks:
             self._locks.popitem()[1].close()
 
+    def release_one(self, id: str) -> None:
+        """Stop holding one entry, if it is held."""
+        if lock := self._locks.pop(id, None):
+            lock.close()
+
     async def _hold(self, id: str) -> Path | None:
         lock = self._locks.setdefault(id, entries.Lock(id, "use"))
 

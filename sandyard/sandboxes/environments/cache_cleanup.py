@@ -4,6 +4,7 @@ from contextlib import closing, suppress
 
 from sandyard.sandboxes.cache import entries
 from sandyard.sandboxes.concurrency import background
+from sandyard.sandboxes.environments import layers
 from sandyard.sandboxes.errors import ConfigError, ProviderError, SandyardError
 from sandyard.sandboxes.providers.registry import aload_provider
 from sandyard.sandboxes.settings.config import Config
@@ -46,8 +47,20 @@ async def prune(config: Config) -> list[str]:
     return removed
 
 
+async def remove_old_layers(config: Config) -> list[str]:
+    """Remove the layers of deleted snapshots that no sandbox uses any more, and return their ids."""
+    removed = []
+    with suppress(SandyardError, OSError):
+        for id in await background.in_thread(layers.without_snapshot):
+            with suppress(SandyardError, OSError):  # The next call tries again.
+                await remove(id, config)
+                removed.append(id)
+    return removed
+
+
 async def trim(config: Config) -> None:
     """Remove the least recently used entries that nothing needs, until the cache fits in `build.cache_size`."""
+    await remove_old_layers(config)
     listed = await background.in_thread(entries.listed)
     excess = sum(entry.size for entry in listed) - config.build.cache_size
     for entry in listed:

@@ -3,12 +3,12 @@
 import math
 import time
 import warnings
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 
 from pydantic import TypeAdapter
 
-from sandyard.sandboxes.cache.entries import copies_among
+from sandyard.sandboxes.cache.entries import copies_among, layers_among
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.environments import snapshots
 from sandyard.sandboxes.environments.setup_inputs import Inputs, Recorder
@@ -18,6 +18,7 @@ from sandyard.sandboxes.session.commands import run_command
 from sandyard.sandboxes.session.limit_messages import explain_limit
 from sandyard.sandboxes.session.session import Session
 from sandyard.sandboxes.session.withheld import explain_withheld
+from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.settings.marks import Mark, dump_marked
 from sandyard.sandboxes.state import store
 
@@ -49,7 +50,9 @@ async def apply(session: Session, send_copies: _Step | None = None) -> None:
 
 
 async def _apply_with_cache(session: Session, send_copies: _Step | None) -> None:
-    id = await background.in_thread(lambda: _cache_id(session))
+    id = await background.in_thread(
+        lambda: _cache_id(session.config, session.provider, session.instance.base, session.cache_entries)
+    )
     cached, asked, copies = None, time.monotonic(), copies_among(session.cache_entries)
     async with AsyncExitStack() as lock:
         with _warn_if_cache_fails():
@@ -72,15 +75,30 @@ async def _apply_with_cache(session: Session, send_copies: _Step | None) -> None
         raise UnusableCacheError(str(error)) from error
 
 
-def _cache_id(session: Session) -> str:
-    settings = dump_marked(session.config, Mark.AFFECTS_CONTENTS)
+def find_cached(
+    config: Config,
+    provider: str,
+    base: str | None,
+    cache_entries: Sequence[str],
+    is_wanted: Callable[[snapshots.Snapshot], bool],
+) -> snapshots.Snapshot | None:
+    """Return the cached setup for a sandbox that has not started yet and has no copied mounts, if `is_wanted`."""
+    with suppress(OSError, store.StateError):  # `apply` warns of these.
+        id = _cache_id(config, provider, base, cache_entries)
+        if (found := snapshots.find(id)) and is_wanted(found):
+            return snapshots.find_setup(id, config)
+    return None
+
+
+def _cache_id(config: Config, provider: str, base: str | None, cache_entries: Sequence[str]) -> str:
+    settings = dump_marked(config, Mark.AFFECTS_CONTENTS)
     del settings["provider"]  # The setting may be "auto", so the digest uses the provider that was chosen.
     if not settings["secrets"]:
         del settings["secrets"]  # Released versions left this key out, and their cached setups must keep their ids.
     settings["providers"] = without_keys(settings["providers"])
     # The copied files are not part of the id, so that a setup for newer files replaces the old one.
-    built = [id for id in session.cache_entries if id not in copies_among(session.cache_entries)]
-    return snapshots.SETUP_PREFIX + store.digest(session.provider, session.instance.base, settings, *built)
+    built = [id for id in cache_entries if id not in (*copies_among(cache_entries), *layers_among(cache_entries))]
+    return snapshots.SETUP_PREFIX + store.digest(provider, base, settings, *built)
 
 
 async def _run_and_store(session: Session, id: str) -> None:

@@ -15,12 +15,12 @@ import re
 import secrets
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from pydantic import Field
 
@@ -35,6 +35,8 @@ from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.shared.frames import MAX_CHUNK
 from sandyard.sandboxes.state import store
 from sandyard.sandboxes.state.names import require_valid_name
+
+T = TypeVar("T")
 
 SETUP_PREFIX = "setup-"  # The id of every cached setup starts with this.
 _ID = re.compile(r"[a-z0-9-]{1,64}")
@@ -204,7 +206,9 @@ async def take(
             delete(id)
 
     try:
-        size, sha256 = await _store_archive(session, await background.in_thread(lambda: _path(id, ".tar")))
+        save = functools.partial(session.file_call, "save", {}, NOTHING)
+        _, size, sha256 = await store_archive(session, await background.in_thread(lambda: _path(id, ".tar")), save)
+        layers = entries.layers_among(session.cache_entries)  # The archive has their files, so it does not need them.
         metadata = _Metadata(
             provider=session.provider,
             image=session.instance.base,
@@ -213,7 +217,7 @@ async def take(
             expires=expires,
             archive_sha256=sha256,
             inputs=inputs,
-            cache_entries=session.cache_entries,
+            cache_entries=tuple(entry for entry in session.cache_entries if entry not in layers),
             needs_root=session.config.user == "root",
             name=name,
             mounts=tuple(session.config._shared_mounts()),
@@ -226,8 +230,8 @@ async def take(
     return _snapshot(id, metadata)
 
 
-async def _store_archive(session: Session, path: Path) -> tuple[int, str]:
-    """Stream the guest's archive to `path`, and return its size and SHA-256."""
+async def store_archive(session: Session, path: Path, call: Callable[..., Awaitable[T]]) -> tuple[T, int, str]:
+    """Stream the archive that `call` gets from the guest to `path`. Return the reply, and its size and SHA-256."""
     max_size = 2 * session.config.limits.disk + _HEADERS
     is_complete, size, digest = False, 0, hashlib.sha256()
 
@@ -245,22 +249,17 @@ async def _store_archive(session: Session, path: Path) -> tuple[int, str]:
                 raise OSError(errno.EIO, "The snapshot's archive is incomplete")
 
     async with ThreadWriter(write) as writing:
-        await session.file_call("save", {}, NOTHING, on_data=writing.add)
+        reply = await call(on_data=writing.add)
         is_complete = True
-    return size, digest.hexdigest()
+    return reply, size, digest.hexdigest()
 
 
 async def restore(session: Session, snapshot: Snapshot, skip: Sequence[str] = ()) -> None:
     """Restore a snapshot, except the folders in `skip`. The whole archive is verified before any of it is sent."""
-    room = session.config.limits.disk if session.enforcement["disk"] == "watched" else None
     try:
         with ExitStack() as opened:
-            file = await background.in_thread(lambda: _open_checked(snapshot, opened))
-            reading = ThreadReader(iter(functools.partial(file.read, MAX_CHUNK), b""))
-            try:
-                await session.file_call("restore", {"room": room, "skip": skip}, NOTHING, send=reading.chunks())
-            finally:
-                await reading.stop()
+            file = await background.in_thread(lambda: open_checked(snapshot, opened))
+            await send_archive(session, file, skip)
     except OSError as error:
         advice = _ADVICE.get(error.errno, "Start it with the limits and the mounts of the sandbox it was taken from")
         raise ProviderError(
@@ -268,7 +267,38 @@ async def restore(session: Session, snapshot: Snapshot, skip: Sequence[str] = ()
         ) from error
 
 
-def _open_checked(snapshot: Snapshot, opened: ExitStack) -> IO[bytes]:
+async def send_archive(session: Session, file: IO[bytes], skip: Sequence[str], used: int = 0) -> None:
+    """Have the guest restore an archive. `used` bytes of the disk limit are taken already."""
+    room = session.config.limits.disk - used if session.enforcement["disk"] == "watched" else None
+    async with sending(file) as chunks:
+        await session.file_call("restore", {"room": room, "skip": skip}, NOTHING, send=chunks)
+
+
+@asynccontextmanager
+async def sending(file: IO[bytes]) -> AsyncIterator[AsyncIterator[bytes]]:
+    """Yield the chunks of an archive, which a thread reads until the block ends."""
+    reading = ThreadReader(iter(functools.partial(file.read, MAX_CHUNK), b""))
+    try:
+        yield reading.chunks()
+    finally:
+        await reading.stop()
+
+
+def identify_archive(snapshot: Snapshot) -> str | None:
+    """Return text that changes whenever a snapshot's archive does.
+
+    Return `None` if it is gone, or if Sandyard took it for a fork or a task and will soon delete it.
+    """
+    with suppress(OSError, store.StateError):
+        metadata, info = _Metadata.load(_path(snapshot.id, ".json")), _path(snapshot.id, ".tar").stat()
+        is_current = metadata and _snapshot(snapshot.id, metadata) == snapshot
+        if metadata and is_current and (metadata.expires is None or snapshot.id.startswith(SETUP_PREFIX)):
+            return store.digest(snapshot.id, metadata.created, metadata.archive_sha256, info.st_size, info.st_ctime_ns)
+    return None
+
+
+def open_checked(snapshot: Snapshot, opened: ExitStack) -> IO[bytes]:
+    """Open a snapshot's archive until `opened` closes. Raise `OSError` if it is missing or damaged."""
     metadata = _Metadata.load(_path(id := snapshot.id, ".json"))
     if metadata is None or _snapshot(id, metadata) != snapshot:  # A cached setup can be replaced under the same id.
         raise OSError(errno.ENOENT, "It has been deleted")

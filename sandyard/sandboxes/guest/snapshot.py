@@ -19,7 +19,7 @@ import os
 import stat
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from sandyard.sandboxes.guest.system.changed_files import TemporarilyReadable, changed_files, chmod
+from sandyard.sandboxes.guest.system.changed_files import TemporarilyReadable, changed_files, chmod, starts_layer
 from sandyard.sandboxes.shared.files import tar
 from sandyard.sandboxes.shared.files.safe_path import failure
 from sandyard.sandboxes.shared.frames import MAX_CHUNK
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from sandyard.sandboxes.shared.files.tree import Tree
 
 VERSION, _WITH_OWNERS = 1, 2
-_HEADER, _NAMES = "header", "names"  # These cannot clash with a file, since every path starts with a slash.
+HEADER, NAMES = "header", "names"  # These cannot clash with a file, since every path starts with a slash.
 _BLOCK = 4096
 _GONE_OR_REPLACED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EINVAL)
 
@@ -67,7 +67,7 @@ class _Saving:
 
     def pieces(self) -> Generator[bytes, None, None]:
         version = _WITH_OWNERS if self._root_setup.root else VERSION
-        yield _metadata_member(_HEADER, json.dumps({"version": version, "home": self._root_setup.home}).encode())
+        yield _metadata_member(HEADER, json.dumps({"version": version, "home": self._root_setup.home}).encode())
         yield _names_in("/")
         with closing(changed_files(self._root_setup, self._stream.check, with_moved=True)) as changes:
             for path, info in changes:
@@ -133,9 +133,9 @@ class _Restoring:
         folder = "/"
         for member in reader.members():
             content = reader.content(member.size)
-            if member.name == _HEADER:
-                self._old_home, self._has_owners = _read_header(b"".join(content))
-            elif member.name == _NAMES:
+            if member.name == HEADER:
+                self._old_home, self._has_owners = read_header(b"".join(content))
+            elif member.name == NAMES:
                 if folder:
                     self._delete_others(folder, set(os.fsdecode(b"".join(content)).split("\0")), skipped)
             else:
@@ -151,14 +151,10 @@ class _Restoring:
             raise failure(errno.EIO, "Its archive is damaged, and ends early")
 
     def _moved_home(self, path: str) -> str:
-        """Map a path in the original home folder to this sandbox's home folder.
-
-        The two can differ, because the user that runs commands depends on the sandbox's mounts.
-        """
-        return self._root_setup.home + path[len(self._old_home) :] if is_within(path, self._old_home) else path
+        return moved_home(path, self._old_home, self._root_setup.home)
 
     def _write(self, location: SafePath, path: str, member: tar.Member, content: Iterator[bytes]) -> None:
-        self._room -= 0 if member.kind == tar.HARD_LINK else max(member.size + -member.size % _BLOCK, _BLOCK)
+        self._room -= space_for(member)
         if self._room < 0:
             raise failure(errno.ENOSPC)
         with suppress(FileNotFoundError):
@@ -197,7 +193,10 @@ class _Restoring:
         for name in set(os.listdir(folder)) - names:
             path = os.path.join(folder, name)
             with _with_path_in_errors(path), self._tree.locate(path, follow=False) as location:
-                is_from_image = location.stat().st_ctime_ns < self._root_setup.started
+                info = location.stat()
+                is_from_image = info.st_ctime_ns < self._root_setup.started and not starts_layer(
+                    path, info, self._root_setup
+                )
                 if is_from_image and not any(is_within(other, path) for other in needed):
                     self._delete(location, path)
 
@@ -207,7 +206,20 @@ class _Restoring:
         location.delete(self._stream.check)
 
 
-def _read_header(header: bytes) -> tuple[str, bool]:
+def moved_home(path: str, old_home: str, home: str) -> str:
+    """Map a path in the original home folder to this sandbox's home folder.
+
+    The two can differ, because the user that runs commands depends on the sandbox's mounts.
+    """
+    return home + path[len(old_home) :] if is_within(path, old_home) else path
+
+
+def space_for(member: tar.Member) -> int:
+    """Return the bytes that a member counts for against the disk limit."""
+    return 0 if member.kind == tar.HARD_LINK else max(member.size + -member.size % _BLOCK, _BLOCK)
+
+
+def read_header(header: bytes) -> tuple[str, bool]:
     """Return the home folder of the original sandbox, and whether the members have owners."""
     try:
         fields = json.loads(header)
@@ -226,7 +238,7 @@ def _content(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 def _names_in(folder: str) -> bytes:
-    return _metadata_member(_NAMES, os.fsencode("\0".join(os.listdir(folder))))
+    return _metadata_member(NAMES, os.fsencode("\0".join(os.listdir(folder))))
 
 
 def _metadata_member(name: str, content: bytes) -> bytes:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from sandyard.sandboxes.cache.entries import remove_unused_copies
 from sandyard.sandboxes.concurrency import background
-from sandyard.sandboxes.environments import snapshots
+from sandyard.sandboxes.environments import cache_cleanup, snapshots
 from sandyard.sandboxes.errors import (
     ConfigError,
     ProviderError,
@@ -66,7 +66,8 @@ async def collect_garbage(config: Config) -> list[str]:
         with _warn_on_failure(name, may_be_absent=True):
             swept = await (await _provider(name, config)).sweep()
             removed += [f"sandbox {id}, which was expired or ownerless" for id in swept]
-    return removed + await background.in_thread(_remove_old_files)
+    removed += await background.in_thread(_remove_old_files)
+    return removed + [f"{id}, whose snapshot was deleted" for id in await cache_cleanup.remove_old_layers(config)]
 
 
 async def remove(name: str, on_wait: Callable[[], object]) -> bool:

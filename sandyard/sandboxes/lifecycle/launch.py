@@ -7,13 +7,14 @@ import random
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import TypeAdapter
 
 from sandyard.sandboxes.cache.entries import copies_among
 from sandyard.sandboxes.concurrency import background
-from sandyard.sandboxes.environments import cache_cleanup, setup, snapshots
+from sandyard.sandboxes.environments import cache_cleanup, layers, setup, snapshots
 from sandyard.sandboxes.errors import (
     ConfigError,
     MountNotVisibleError,
@@ -55,11 +56,12 @@ async def launch(
     """
 
     start = functools.partial(_start, config, snapshot, name, key, extra_ttl)
-    try:
+    # A bad layer or cached setup is not used again, but it may have written files, so a new sandbox is needed.
+    with suppress(layers.UnusableLayerError, setup.UnusableCacheError):
         return await start()
-    # The bad cache has been deleted, but it may have written files, so a new sandbox is needed.
-    except setup.UnusableCacheError:
+    with suppress(setup.UnusableCacheError):
         return await start()
+    return await start()
 
 
 async def _start(
@@ -91,6 +93,13 @@ async def _start(
                 await send_in(session, plan._packages)
         return session
 
+    layered: layers.Layered | None = None
+
+    async def boot_on_any_layer(provider: Provider, plan: Plan) -> Session:
+        nonlocal layered
+        layered = await _start_on_layer(provider, plan, snapshot, functools.partial(boot_with_mounts, provider))
+        return layered.session if layered else await boot_with_mounts(provider, plan)
+
     async def attempt(provider: Provider) -> Session:
         require_supported(config, provider)
         for id in inherited:  # A fork names its image by digest, which does not say what entry keeps that image.
@@ -98,11 +107,11 @@ async def _start(
                 await plan._cache.find(id)
         full = await _with_packages(provider, plan, inherited)
         try:
-            return await boot_with_mounts(provider, full)
+            return await boot_on_any_layer(provider, full)
         except MountNotVisibleError:
             if not provider.can_copy_mounts:
                 raise
-            return await boot_with_mounts(provider, dataclasses.replace(full, id=_new_id(), copy_mounts=True))
+            return await boot_on_any_layer(provider, dataclasses.replace(full, id=_new_id(), copy_mounts=True))
 
     try:
         session = await first_available(config, attempt)
@@ -128,13 +137,32 @@ async def _start(
         )
         if copies:
             await copies.hold(session)
-        if snapshot:
-            await snapshots.restore(session, snapshot, skip=copies.new_points if copies else ())
-            if copies:
-                await copies.send(session)
+        skip = copies.new_points if copies else ()
+        if layered:
+            await layered.restore_rest(skip)
+        elif snapshot:
+            await snapshots.restore(session, snapshot, skip)
         else:
             await setup.apply(session, copies.send if copies else None)
+        if snapshot and copies:
+            await copies.send(session)
     return session
+
+
+async def _start_on_layer(
+    provider: Provider, plan: Plan, snapshot: snapshots.Snapshot | None, boot_plan: Callable[[Plan], Awaitable[Session]]
+) -> layers.Layered | None:
+    """Start the sandbox on the layer of its snapshot or its cached setup, if it has one that is worth a layer."""
+    config = plan.config
+    would_pay = functools.partial(layers.would_pay, config=config)
+    # Whether a cached setup suits the files of a copied mount is known only once the sandbox has started.
+    is_candidate = would_pay(snapshot) if snapshot else config.setup and config.cache_setup and not plan._copies
+    if not is_candidate or not (basis := await provider._layer_basis(plan)):
+        return None
+    source = snapshot or await background.in_thread(
+        lambda: setup.find_cached(config, provider.name, basis["base"], plan._cache.ids, would_pay)
+    )
+    return await layers.start(provider, plan, source, basis, boot_plan) if source else None
 
 
 async def _with_packages(provider: Provider, plan: Plan, inherited: tuple[str, ...]) -> Plan:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from sandyard.sandboxes.cache.entries import FOREIGN_FOLDER
 from sandyard.sandboxes.cache.holder import CacheHolder
 from sandyard.sandboxes.channel import bootstrap
 from sandyard.sandboxes.concurrency import background
@@ -40,6 +41,27 @@ DISTANT_EXPIRY = "4102444800"
 
 _READY_SECONDS = 60
 _STDERR_BYTES_KEPT = 2000
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The unpacked files of a snapshot, which lie over the image and under a sandbox's own changes."""
+
+    id: str
+    """The id of its entry in the cache."""
+    folder: Path
+    """The entry's folder."""
+    basis: Mapping[str, Any]
+    """What `Provider._layer_basis` returned for the sandboxes that use the layer."""
+    settings: Mapping[str, Any]
+    """Settings for the guest."""
+    is_new: bool = False
+    """Whether the sandbox is started to fill the layer."""
+
+    @property
+    def files(self) -> Path:
+        """The folder for the files, if the provider keeps them in the cache."""
+        return self.folder / FOREIGN_FOLDER
 
 
 @dataclass(frozen=True)
@@ -71,6 +93,8 @@ class Plan:
     """The bytes in that folder. If it is copied in, the sandbox gets this much space on top of `limits.disk`."""
     _copies: tuple[str, ...] = field(default=(), repr=False)
     """The mount points of the copied mounts, including those that come with a snapshot."""
+    _layer: Layer | None = field(default=None, repr=False)
+    """The layer that the sandbox starts on, or fills. See `Provider._layer_basis`."""
 
     def guest_command(self, *python: str) -> list[str]:
         """Return the command that starts the guest. Run it as PID 1 if possible.
@@ -163,6 +187,10 @@ class Instance(ABC):
     async def disconnect(self) -> None:
         """Close the stream of a named sandbox, and leave it running."""
         await self.destroy()
+
+    async def _save_layer(self, layer: Layer, size: int) -> int:
+        """Keep the `size` bytes that the guest has put in a new layer. Return how many are outside its folder."""
+        return 0
 
     def _name_of_image(self, config: Config) -> str | None:
         """Return the value of `Sandbox.image`. A name is preferred to a bare digest, unless the image was built."""
@@ -288,6 +316,18 @@ class Provider(ABC):
         This lets packages be built for the image before the sandbox is created. `create` must work without it.
         """
         return self.config.image
+
+    async def _layer_basis(self, plan: Plan) -> dict[str, Any] | None:
+        """Return JSON values that identify the root and the user that `plan` gets, or `None` if it cannot have a layer.
+
+        Sandboxes share a layer only if these are equal. The key `base` holds what `Instance.base` will be, and
+        `target` the folder in which a guest must put a new layer's files, or nothing if it puts them in its own root.
+        """
+        return None
+
+    async def _has_layer(self, id: str) -> bool:
+        """Return whether the provider still has its part of a layer that is in the cache."""
+        return True
 
     def _identify_default_system(self) -> str:
         """Return text that changes when the system of a sandbox without an image does. This may block."""

@@ -144,6 +144,7 @@ def _guest_settings(
         "user": "",
         "in_memory": [],
         "has_packages": bool(plan._packages),
+        **cast("GuestSettings", plan._layer.settings if plan._layer else {}),
         **cast("GuestSettings", instance.guest_settings),
     }
     if not instance._binds_packages:

@@ -13,7 +13,7 @@ FORK_ROOT = "/.fork"  # the folder of a fork server's template on which each for
 
 # The version that introduced each operation added after version 1. A version 1 guest cannot report its version.
 ADDED_IN = dict.fromkeys(("expire", "env", "changeable", "usage", "pid", "signal", "python_call", "python_reset"), 2)
-ADDED_IN["run_task"] = 2
+ADDED_IN.update(run_task=2, fill_layer=2)
 
 _EVERYDAY_FILE_OPERATIONS = ("stat", "list_folder", "find_paths", "find_lines", "make_folder", "move", "remove")
 ADDED_IN.update(dict.fromkeys(_EVERYDAY_FILE_OPERATIONS, 2))
@@ -23,7 +23,7 @@ FILE_OPERATIONS = (
     *("get", "put", "read", "edit", "delete", "ls", "glob", "grep", "fingerprint", "changeable", "pack", "unpack"),
     *_EVERYDAY_FILE_OPERATIONS,
     *("sync_list", "sync_pack", "sync_apply"),
-    *("save", "restore"),
+    *("save", "restore", "fill_layer"),
 )
 
 # In a sandbox that has secrets, these variables name the file of certificates that programs should trust.
@@ -49,6 +49,14 @@ MOST_SLOWDOWN = 100
 
 # Where a sandbox has the virtual environment that holds its Python packages.
 PACKAGES_FOLDER = "/.packages"
+# Where a snapshot's layer is mounted in the `local` sandbox that fills it, and in a template.
+LAYER_FOLDER = "/.layer"
+
+
+def names_files_of_start(variable: str) -> bool:
+    """Return whether an environment variable names files that the guest may read or run while it starts."""
+    return variable in ("PATH", "GCONV_PATH", "LOCPATH", *CA_VARIABLES) or variable.startswith("LD_")
+
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -100,6 +108,11 @@ if TYPE_CHECKING:
         image_is_lower_layer: bool
         """Whether all of the image is a lower layer of a kernel overlay. A write then goes to a copy of the file, and
         never changes a library that the guest has loaded."""
+        layer: dict[str, Any]
+        """Describes the snapshot's layer that the root has. `parents` maps each folder to which the layer adds files to
+        the names that it has without the layer, and `space` is what the layer counts for against the disk limit."""
+        new_layer: dict[str, Any]
+        """The arguments of `NewLayer`, in a sandbox that is started only to fill a layer."""
         in_memory: list[str]
         """The mount points of file systems that are held in RAM, and whose contents therefore count as memory."""
         has_packages: bool

@@ -12,7 +12,7 @@ from sandyard.sandboxes.shared.file_operations import Files
 
 def test_every_file_operation_is_named():
     methods = {name for name in vars(Files) if not name.startswith("_")}
-    assert methods | {"save", "restore"} == set(protocol.FILE_OPERATIONS)
+    assert methods | {"save", "restore", "fill_layer"} == set(protocol.FILE_OPERATIONS)
 
 
 @pytest.mark.local

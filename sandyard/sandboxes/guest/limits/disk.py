@@ -40,7 +40,7 @@ class DiskWatch:
         self._file_systems = _open_file_systems(root_setup)
         self._activity = Activity(self._file_systems, root_setup.engine_files)
         # Usage and activity are in one tuple, so that no thread sees one updated without the other.
-        self._measured = 0, self._activity.totals()
+        self._measured = root_setup.layer_space, self._activity.totals()
         self._routine_due = time.monotonic() + _MIN_REST
         self._measuring = Lock()
         self._requests: SimpleQueue[tuple[bool, Callback | None]] = SimpleQueue()  # (must measure, callback)

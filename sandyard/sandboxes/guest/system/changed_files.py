@@ -29,6 +29,8 @@ def changed_files(
 ) -> Generator[tuple[str, os.stat_result], None, None]:
     """Yield the path and status of everything outside the mounts that has changed, parents first.
 
+    The files of a snapshot's layer count as changed, as they would if the snapshot had been restored.
+
     A changed folder is made readable until the walk ends, whatever its mode. Folders in `unwritable` are skipped.
     Renaming a folder does not update the timestamps of its contents, so `with_moved` also yields the contents of every
     folder that may have been renamed. Raises `OSError` if a tree is too deep to walk.
@@ -36,6 +38,7 @@ def changed_files(
     changed = ["/"]  # Changed folders are walked first, since files being written are most likely there.
     unchanged: list[str] = []
     moved: set[str] = set()
+    in_layer: set[str] = set()
     fixed_device = _device_without_renames() if with_moved else None
     with TemporarilyReadable(root_setup) as readable:
         while changed or unchanged:
@@ -53,6 +56,10 @@ def changed_files(
                 is_changed = info.st_ctime_ns >= root_setup.started and is_ours
                 if folder in moved:
                     is_changed = is_changed or _is_readable(path, info, root_setup)
+                if root_setup.layer_parents and (folder in in_layer or starts_layer(path, info, root_setup)):
+                    is_changed = True
+                    if stat.S_ISDIR(info.st_mode):
+                        in_layer.add(path)
                 if stat.S_ISDIR(info.st_mode):
                     (changed if is_changed else unchanged).append(path)
                     if is_changed:
@@ -65,6 +72,13 @@ def changed_files(
                             continue
                 if is_changed:
                     yield path, info
+
+
+def starts_layer(path: str, info: os.stat_result, root_setup: RootSetup) -> bool:
+    """Return whether `path` is one of the user's files in a parent folder of the layer, and is not from the image."""
+    folder, _, name = path.rpartition("/")
+    from_image = root_setup.layer_parents.get(folder or "/")
+    return from_image is not None and name not in from_image and info.st_uid == root_setup.uid
 
 
 def _may_have_received(folder: str, entry: os.stat_result, root_setup: RootSetup) -> bool:

@@ -52,6 +52,14 @@ class RootSetup:
         self.engine_files = self._prepare_for_root() if root else []  # descriptors of the files that the engine mounts
         os.chmod(opened, mode)
         self.started = os.stat(opened).st_ctime_ns  # the start time, by the file system's own clock
+        layer = settings.get("layer", {})
+        self.layer_parents = {folder: set(names) for folder, names in layer.get("parents", {}).items()}
+        self.layer_space: int = layer.get("space", 0)
+        self._writes_defaults = "new_layer" not in settings  # Each sandbox on the layer writes its own.
+        if "new_layer" in settings:
+            from sandyard.sandboxes.guest.layer import NewLayer
+
+            self.new_layer = NewLayer(self, **settings["new_layer"])
 
     def _prepare_for_root(self) -> list[int]:
         """Set apart the files that root can write but did not make, and open those that the engine mounts."""
@@ -161,6 +169,8 @@ class RootSetup:
 
     def write_default(self, path: str, text: str, mode: str = "w") -> bool:
         """Write a file if permissions allow, and return whether they did. Snapshots omit it until it is changed."""
+        if not self._writes_defaults:
+            return False
         with suppress(OSError):
             if not os.path.isdir(os.path.dirname(path)):
                 os.makedirs(os.path.dirname(path))

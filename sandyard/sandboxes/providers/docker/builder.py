@@ -56,7 +56,7 @@ class DockerBuilder(Builder):
         def identify() -> tuple[str, str]:
             digests = {name: base.digest for name, base in bases.items()}
             id = recipe.entry_id(digests, "docker", self._engine.location())
-            return id, _tag_of(entries.folder(id))
+            return id, tag_of(entries.folder(id))
 
         async def exists() -> bool:
             nonlocal found
@@ -132,7 +132,7 @@ class DockerBuilder(Builder):
 
 def remove(engine: Engine, folder: Path) -> None:
     """Remove the image of the cache entry in `folder`, and the layers that only it needed."""
-    _remove_tagged(engine, _tag_of(folder))
+    _remove_tagged(engine, tag_of(folder))
 
 
 def _remove_tagged(engine: Engine, tag: str) -> None:
@@ -143,7 +143,7 @@ def _remove_tagged(engine: Engine, tag: str) -> None:
     _remove_unnamed(engine, tag)
 
 
-def _tag_of(folder: Path) -> str:
+def tag_of(folder: Path) -> str:
     """Return the tag of an entry's image. Caches that share a daemon get different tags, so each can remove its own."""
     return store.digest(os.path.realpath(folder))
 

@@ -43,6 +43,28 @@ class Daemon:
         return container.enforcement(self.engine, self.options, config)
 
     async def create(self, plan: Plan) -> Instance:
+        syncs = self._syncs(plan)
+        instance = await self._create_with_packages(dataclasses.replace(plan, mounts={}) if syncs else plan)
+        instance.binds_mounts = not syncs
+        return instance
+
+    async def layer_basis(self, plan: Plan) -> dict[str, Any] | None:
+        # Another runtime may keep a container's changes where a commit does not find them, as gVisor does.
+        if self.options.runtime or self.engine.info.get("DefaultRuntime") != "runc" or self.engine.is_podman:
+            return None
+        image, mounts = await self.image_for(plan), {} if self._syncs(plan) else plan.mounts
+
+        def identify() -> dict[str, Any]:
+            user = container.user_for(self.engine, mounts, image["Config"].get("User") or "")
+            return {"base": image["Id"], "target": "", "user": user, "daemon": self.engine.location()}
+
+        return await background.in_thread(identify)
+
+    async def has_layer(self, id: str) -> bool:
+        return await self.engine.call(lambda: bool(images.inspect(self.engine, _image_of_layer(id))))
+
+    def _syncs(self, plan: Plan) -> bool:
+        """Return whether the plan's mounts must be copied in and out, and not bind-mounted."""
         # If the daemon is remote, copy the mounts. A bind mount would use the folder at that path on the daemon's
         # machine, and might create folders there.
         syncs = plan.copy_mounts or self.options.sync or self.engine.is_remote
@@ -50,12 +72,7 @@ class Daemon:
         syncs = syncs or not all(is_utf_8(str(mount.source)) for mount in plan.mounts.values())
         # What a chosen user writes in a bind mount would belong to that user's uid, and not to the host's user.
         syncs = syncs or (bool(plan.config.user) and any(not mount.read_only for mount in plan.mounts.values()))
-        syncs = syncs or (not self._may_bind_read_only and any(mount.read_only for mount in plan.mounts.values()))
-        if syncs:
-            plan = dataclasses.replace(plan, mounts={})
-        instance = await self._create_with_packages(plan)
-        instance.binds_mounts = not syncs
-        return instance
+        return syncs or (not self._may_bind_read_only and any(mount.read_only for mount in plan.mounts.values()))
 
     async def attach(self, id: str, python: builtins.list[str]) -> Instance:
         instance = DockerInstance(self.engine, container.name_of(id))
@@ -132,6 +149,10 @@ class Daemon:
         user = await background.in_thread(
             lambda: container.user_for(self.engine, plan.mounts, image["Config"].get("User") or "")
         )
+        if plan._layer:
+            if plan._layer.basis["base"] != image["Id"]:
+                raise ProviderError("The image was replaced while the sandbox started. Try again")
+            user = plan._layer.basis["user"]  # The sandbox that fills a layer has none of the mounts that decide this.
         if image["Id"] not in _images_without_python:
             with suppress(DidNotStartError):
                 return await self._start(plan, image, user, None)
@@ -175,9 +196,15 @@ class Daemon:
     ) -> Instance:
         start_python = python.command if python else ["python3"]
         command = plan.guest_command(*start_python)
-        body = container.describe(self.engine, plan, self.options, image["Id"], command, online)
+        layer = plan._layer
+        root = await background.in_thread(lambda: _image_of_layer(layer.id)) if layer else image["Id"]
+        fills_layer = bool(layer and layer.is_new)
+        options = self.options.model_copy(update={"auto_remove": True}) if fills_layer else self.options
+        body = container.describe(self.engine, plan, options, image["Id"] if fills_layer else root, command, online)
         instance = DockerInstance(self.engine, container.name_of(plan.id))
         settings: GuestSettings = {"user": user, "listen": relay.address(plan.id)}
+        if fills_layer:  # It runs no command, and copies of the guest's libraries would end up in the layer.
+            settings["image_is_lower_layer"] = True
         instance.guest_settings = settings
         instance.address, instance.base = {"python": start_python}, image["Id"]
         try:
@@ -188,5 +215,11 @@ class Daemon:
             raise
         if not await instance.wait_until_ready():
             raise DidNotStartError(f"The container did not start: {instance.last_words() or 'it exited at once'}")
-        instance.keep_when_stopped = not self.options.auto_remove
+        instance.keep_when_stopped = not options.auto_remove
         return instance
+
+
+def _image_of_layer(id: str) -> str:
+    from sandyard.sandboxes.providers.docker import layers
+
+    return layers.image_of(id)

@@ -7,7 +7,7 @@ from docker.errors import APIError, NotFound
 
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import MountNotVisibleError, ProviderError
-from sandyard.sandboxes.providers.base import Instance, Plan
+from sandyard.sandboxes.providers.base import Instance, Layer, Plan
 from sandyard.sandboxes.providers.docker import portable_python, relay
 from sandyard.sandboxes.providers.docker.attachment import Attachment, Hijacked
 from sandyard.sandboxes.providers.docker.engine import Engine
@@ -76,6 +76,12 @@ class DockerInstance(Instance):
     async def destroy(self) -> None:
         await self.disconnect()
         await self._engine.call(self._stop if self.keep_when_stopped else lambda: remove(self._engine, self._name))
+
+    async def _save_layer(self, layer: Layer, size: int) -> int:
+        from sandyard.sandboxes.providers.docker import layers
+
+        await background.in_thread(lambda: layers.commit(self._engine, self._name, layer.id))
+        return size
 
     def _create_and_start(self, plan: Plan, body: dict[str, Any], python: portable_python.Interpreter | None) -> None:
         api = self._engine.api

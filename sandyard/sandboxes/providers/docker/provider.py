@@ -49,6 +49,12 @@ class DockerProvider(Provider):
     async def _prepare_image(self, plan: Plan) -> str:
         return str((await (await self._daemon()).image_for(plan))["Id"])
 
+    async def _layer_basis(self, plan: Plan) -> dict[str, Any] | None:
+        return await (await self._daemon()).layer_basis(plan)
+
+    async def _has_layer(self, id: str) -> bool:
+        return await (await self._daemon()).has_layer(id)
+
     async def _remove_cached(self, folder: Path) -> None:
         await (await self._daemon()).remove_built(folder)
 

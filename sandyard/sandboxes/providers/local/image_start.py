@@ -78,6 +78,8 @@ class ImageStart:
         """Return the command that starts the guest. `limits_pids` says whether a cgroup limits the processes."""
         plan, root = self._plan, self._root
         arguments = [*root.ids.arguments(root.facts.user), f"keep:{root.folder}"]
+        if plan._layer and not plan._layer.is_new:
+            arguments.append(f"layer:{plan._layer.files}")
         arguments.append(f"overlay:{root_size_in_memory(plan.config)}")
         binds = [*self._python_binds, *bubblewrap.binds_of(plan, with_mounts=self._binds_mounts)]
         if plan.config.network.direct and os.path.exists(_RESOLVER):

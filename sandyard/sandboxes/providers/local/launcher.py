@@ -6,6 +6,7 @@ It runs in a process of its own, where `main` is given `KEY:VALUE... -- COMMAND.
                          swaps that user and PATH's owner, so that new files belong to the owner and no file changes.
     public:PATH          Mount PATH read-only with no id map, which is quicker, for files that every user may read.
     keep:PATH            Mount PATH with no id map, for files whose owners are already the sandbox's.
+    layer:PATH           Mount PATH as `keep` does, and put it over the first PATH in the overlay.
     at:POINT             Mount the preceding PATH at POINT in the overlay instead.
     overlay:SIZE         Mount an overlay at `ROOT`: the first PATH, under SIZE bytes of memory for changes.
     uids:MAP, gids:MAP   Run COMMAND as uid 0 of a user namespace with these maps.
@@ -38,6 +39,11 @@ def staged(index: int) -> str:
     return f"{_STAGE}/{index}"
 
 
+def own_ids() -> tuple[int, int]:
+    """Return the host's uid and gid that a sandbox's default user has."""
+    return (USER, USER) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+
+
 def main(arguments: list[str]) -> None:
     separator = arguments.index("--")
     command = arguments[separator + 1 :]
@@ -64,8 +70,11 @@ def enter(arguments: list[str]) -> None:
     _call("mount", 0, b"/", 0, _MS_REC | _MS_SLAVE, 0)
     trees: list[int] = []
     points: dict[int, str] = {}
+    lower = [0]
     for key, value in words:
-        if key in ("ro", "rw", "public", "keep"):
+        if key in ("ro", "rw", "public", "keep", "layer"):
+            if key == "layer":
+                lower.insert(0, len(trees))
             trees.append(_copy_of_mount(value, key, is_root))
             if key in ("ro", "public") and maps:
                 _set_attribute(trees[-1], _MOUNT_ATTR_RDONLY)
@@ -84,7 +93,7 @@ def enter(arguments: list[str]) -> None:
         if index not in points:
             _attach(tree, _STAGE, str(index))
     if "overlay" in options:
-        _mount_overlay()
+        _mount_overlay(lower)
     for index, point in points.items():
         _attach(trees[index], ROOT, point)
     if "tasks" in options:
@@ -100,10 +109,10 @@ def _become(id: int) -> None:
     os.setuid(id)
 
 
-def _mount_overlay() -> None:
+def _mount_overlay(lower: list[int]) -> None:
     for name in ("root", "upper", "work"):
         os.mkdir(f"{_STAGE}/{name}")
-    options = f"lowerdir={staged(0)},upperdir={_STAGE}/upper,workdir={_STAGE}/work,userxattr"
+    options = f"lowerdir={':'.join(map(staged, lower))},upperdir={_STAGE}/upper,workdir={_STAGE}/work,userxattr"
     _call("mount", b"overlay", ROOT.encode(), b"overlay", _MS_NOSUID_NODEV, options.encode())
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandyard.sandboxes.cache.build import Build
-from sandyard.sandboxes.cache.entries import entry_id
+from sandyard.sandboxes.cache.entries import FOREIGN_FOLDER, entry_id
 from sandyard.sandboxes.cache.holder import CacheHolder
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import PermanentError, ProviderError
@@ -23,8 +23,6 @@ from sandyard.sandboxes.settings.provider_names import UNPACKS_IMAGES
 from sandyard.sandboxes.state import store
 
 MAX_FILES = 4_000_000
-FOREIGN_FOLDER = "root"
-"""The folder of an entry whose files may belong to subordinate ids."""
 _PROGRAM = Path(__file__).parents[2] / "images" / "unpack_program.py"
 _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "SYS_CHROOT")
 ALL_IDS = id_maps.COUNT, id_maps.COUNT  # Mapping the host's user after the range leaves the whole range mapped.
