@@ -49,6 +49,7 @@ class NewLayer:
         root_setup.ensure_defaults()
         self._guarded = _guarded_paths(root_setup, left_out)
         self._above_guarded = {folder for path in self._guarded for folder in _way_to(path)}
+        self._python = "/", sys.executable, os.path.realpath(sys.executable), sys.base_prefix
         parents = (folder for folder in _usual_parents(root_setup) if self._may_be_parent(folder))
         self._parents = {folder: set(os.listdir(folder)) for folder in parents}
         if target:
@@ -105,9 +106,12 @@ class NewLayer:
     def _belongs(self, path: str, member: tar.Member) -> bool:
         folder, name = os.path.split(path)
         if folder not in self._folders:
-            if folder not in self._parents or name in self._parents[folder] or name == "pyvenv.cfg":
+            if folder not in self._parents or name in self._parents[folder]:
                 return False
-            if folder == "/" and (member.kind != tar.FOLDER or name.startswith((".", "lib"))):
+            # Python looks for its settings and its standard library in the folders above its own.
+            if name.startswith(("pyvenv.cfg", "lib")) and any(is_within(each, folder) for each in self._python):
+                return False
+            if folder == "/" and (member.kind != tar.FOLDER or name.startswith(".")):
                 return False
         if name in ("", ".", "..") or name.startswith(_WHITEOUT) or path != os.path.join(folder, name):
             return False

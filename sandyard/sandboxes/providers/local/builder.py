@@ -12,6 +12,7 @@ from pathlib import Path
 
 from sandyard.sandboxes.cache import entries
 from sandyard.sandboxes.cache.build import Build
+from sandyard.sandboxes.cache.entries import FOREIGN_FOLDER
 from sandyard.sandboxes.cache.holder import CacheHolder
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import ConfigError, ProviderUnavailableError
@@ -82,7 +83,7 @@ class LocalBuilder(Builder):
         return Image(layout.name, layout.digest, layout.user)
 
     async def _fill(self, recipe: Recipe, bases: Mapping[str, Image], build: Build) -> None:
-        work = build.folder / rootfs.FOREIGN_FOLDER
+        work = build.folder / FOREIGN_FOLDER
         folders = {name: self.layouts[base.digest].folder for name, base in bases.items()}
 
         def clean_up() -> None:
