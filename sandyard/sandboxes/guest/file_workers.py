@@ -63,6 +63,6 @@ class Workers:
             from sandyard.sandboxes.guest import snapshot
 
             return getattr(snapshot, call.operation)(call, tree, self._root_setup, **call.arguments)
-        if call.operation == "fill_layer":
-            return self._root_setup.new_layer.fill(call, **call.arguments)
+        if call.operation == "fill_layer" and self._root_setup.fill_layer:
+            return self._root_setup.fill_layer(call, **call.arguments)
         return getattr(files, call.operation)(call, **call.arguments)

@@ -46,7 +46,6 @@ class NewLayer:
 
     def __init__(self, root_setup: RootSetup, target: str, left_out: list[str]) -> None:
         self._root_setup, self._target = root_setup, target
-        root_setup.ensure_defaults()
         self._guarded = _guarded_paths(root_setup, left_out)
         self._above_guarded = {folder for path in self._guarded for folder in _way_to(path)}
         self._python = "/", sys.executable, os.path.realpath(sys.executable), sys.base_prefix

@@ -58,6 +58,10 @@ def main(settings: GuestSettings, spare_python: SparePython | None = None) -> No
 
         copied_folders.provide(root_setup, settings["copied"], settings["mounts"])
     root_setup.ensure_defaults()
+    if "new_layer" in settings:
+        from sandyard.sandboxes.guest.layer import NewLayer
+
+        root_setup.fill_layer = NewLayer(root_setup, **settings["new_layer"]).fill
     system_files.install(root_setup, settings.get("files", {}))
     if settings.get("trust"):
         from sandyard.sandboxes.guest.system import ca_bundle

@@ -150,6 +150,8 @@ if TYPE_CHECKING:
         """The sysctl files to write in that network, as far as the system allows."""
         wants_python: bool
         """Whether to split off an interpreter for the sandbox's first Python task or session."""
+        has_layer: bool
+        """Whether the root must be an overlay with the template's `LAYER_FOLDER` as a lower layer."""
         root_size: int
         shared_memory_size: int
         cgroups: dict[str, str]

@@ -13,6 +13,7 @@ from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.environments import cache_cleanup, layers, snapshots
 from sandyard.sandboxes.lifecycle import inventory
 from sandyard.sandboxes.providers.base import Plan
+from sandyard.sandboxes.providers.local.fork_server.instance import ForkInstance
 from sandyard.sandboxes.providers.owner import Owner
 from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.sandboxes.state import store
@@ -101,8 +102,10 @@ def test_a_layer_gives_the_same_files_and_so_does_a_snapshot_of_it(config, user)
     for _ in range(2):  # On `local`, the second is forked from a template.
         with Sandbox.start(config, snapshot=snapshot) as box:
             layer, second = layer_of(box), box.snapshot()
+            assert layer
             assert output(box, DESCRIBE).splitlines() == expected.splitlines()
             output(box, 'echo spoilt > data/large; rm -r /own; mkdir /own; test -z "$(ls /own)"')
+    assert isinstance(box._session.instance, ForkInstance) == (config.provider == "local" and not config.image)
     assert (entries.folder(layer) / "rest.tar").stat().st_size < MIB
     assert not [info for info in entries._walk(entries.folder(layer)) if info.st_mode & (stat.S_ISUID | stat.S_ISGID)]
     snapshot.delete()

@@ -16,6 +16,7 @@ from sandyard.sandboxes.shared.protocol import PACKAGES_FOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from contextlib import AbstractContextManager
 
     from sandyard.sandboxes.guest.root.profile import RootProfile
@@ -56,10 +57,7 @@ class RootSetup:
         self.layer_parents = {folder: set(names) for folder, names in layer.get("parents", {}).items()}
         self.layer_space: int = layer.get("space", 0)
         self._writes_defaults = "new_layer" not in settings  # Each sandbox on the layer writes its own.
-        if "new_layer" in settings:
-            from sandyard.sandboxes.guest.layer import NewLayer
-
-            self.new_layer = NewLayer(self, **settings["new_layer"])
+        self.fill_layer: Callable[..., object] | None = None  # set only in a sandbox that was started for that
 
     def _prepare_for_root(self) -> list[int]:
         """Set apart the files that root can write but did not make, and open those that the engine mounts."""

@@ -7,7 +7,7 @@ import stat
 
 from sandyard.sandboxes.guest.system import kernel
 from sandyard.sandboxes.shared.fast_imports import suppress
-from sandyard.sandboxes.shared.protocol import FORK_ROOT
+from sandyard.sandboxes.shared.protocol import FORK_ROOT, LAYER_FOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,14 +55,23 @@ class Layout:
         """Make the new root this process's `/`, and remove the template's from its mount namespace."""
         _mount_root(request)
         os.chdir(FORK_ROOT)
+        left_out = LAYER_FOLDER if request["has_layer"] else None
+        if left_out:
+            for name in ("template", "upper", "work", "root"):
+                os.mkdir(name, 0o755)
+            os.chdir("template")
         for path, mode in self._folders:
-            os.mkdir(f".{path}", mode)
+            if path != left_out:
+                os.mkdir(f".{path}", mode)
         for path, target in self._links:
             os.symlink(target, f".{path}")
         for path, mode, content in self._files:
             _create(path, content, mode)
+        if left_out:
+            _enter_overlay()
         for path in self._mounts:  # The kernel does not let a copy of a read-only mount become writable.
-            _mount(path, path, "", _BIND | _RECURSIVE)
+            if path != left_out:
+                _mount(path, path, "", _BIND | _RECURSIVE)
         self._mount_kernel_folders(request)
         kernel.system_call("pivot_root", b".", b".")
         kernel.system_call("umount2", b".", _DETACH)
@@ -95,6 +104,17 @@ class Layout:
 def _mount_root(request: ForkRequest) -> None:
     options = f"mode=755,size={request['root_size']}".encode()
     kernel.system_call("mount", b"tmpfs", FORK_ROOT.encode(), b"tmpfs", _DATA, options)
+
+
+def _enter_overlay() -> None:
+    """Mount a snapshot's layer over the template's files, and make the result the current folder.
+
+    Those files were created first, so that no link in the layer could redirect them.
+    """
+    os.chdir(FORK_ROOT)
+    options = f"lowerdir={LAYER_FOLDER}:template,upperdir=upper,workdir=work,userxattr"
+    _mount("overlay", "/root", "overlay", _DATA, options)
+    os.chdir("root")
 
 
 def _mount_cgroup(path: str, controllers: str) -> None:

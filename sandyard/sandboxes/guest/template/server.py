@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from sandyard.sandboxes.shared.protocol import ForkRequest, TemplateSettings
 
 _MOST_DESCRIPTORS = 8
-_NOT_FOR_FORKS = ("sandyard.sandboxes.guest.root", "sandyard.sandboxes.guest.loader")
+_NOT_FOR_FORKS = ("sandyard.sandboxes.guest.layer", "sandyard.sandboxes.guest.root", "sandyard.sandboxes.guest.loader")
 
 
 def main(settings: TemplateSettings) -> None:

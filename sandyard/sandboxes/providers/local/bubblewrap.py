@@ -13,7 +13,7 @@ from sandyard.sandboxes.errors import ProviderError, ProviderUnavailableError
 from sandyard.sandboxes.providers.base import Plan
 from sandyard.sandboxes.providers.enforcement import root_size_in_memory
 from sandyard.sandboxes.providers.local import host_etc, launcher
-from sandyard.sandboxes.shared.protocol import PACKAGES_FOLDER
+from sandyard.sandboxes.shared.protocol import LAYER_FOLDER, PACKAGES_FOLDER
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ROOT_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
@@ -40,10 +40,13 @@ class Bind(NamedTuple):
     point: str
     read_only: bool
     is_public: bool = False  # whether it is read-only, and every user may read all of its files
+    is_own: bool = False  # whether its files already belong to the ids that the sandbox has on the host
 
     @property
     def argument(self) -> str:
         """The launcher's argument for the source."""
+        if self.is_own:
+            return f"keep:{self.source}"
         return f"{'public' if self.is_public else 'ro' if self.read_only else 'rw'}:{self.source}"
 
 
@@ -58,16 +61,21 @@ def find() -> Bubblewrap:
 
 
 def command(bwrap: Bubblewrap, plan: Plan, kernel_folders: list[str], program: Sequence[str] = ()) -> list[str]:
-    """Return the command that starts the guest, or another `program`, on the host's system."""
+    """Return the command that starts the guest, or a template's `program`, on the host's system."""
     python, python_home = guest_python()
-    binds = binds_of(plan, with_mounts=not plan.copy_mounts)
+    binds = binds_of(plan, with_mounts=not plan.copy_mounts, is_template=bool(program))
     binds += [Bind(python_home, python_home, True)] if python_home else []
-    prefix, sources = _without_root(binds)
+    if plan._layer and not plan._layer.is_new and not program:
+        prefix, sources = _with_overlay(plan._layer.files, root_size_in_memory(plan.config), binds)
+        root = ["--bind", launcher.ROOT, "/"]
+    else:
+        prefix, sources = _without_root(binds)
+        root = [*sized(bwrap, root_size_in_memory(plan.config)), "--tmpfs", "/"]
     words = [*prefix, *isolation(bwrap, plan), *own_user_namespace(bwrap, 1000, 1000), *only_capabilities(())]
     words += ["--setenv", "PATH", f"{python_home}/bin:{SYSTEM_PATH}" if python_home else SYSTEM_PATH]
     # Set only `LC_CTYPE`. With `LANG`, each program would open twelve locale files instead of one.
     words += ["--setenv", "LC_CTYPE", "C.UTF-8"]
-    words += [*sized(bwrap, root_size_in_memory(plan.config)), "--tmpfs", "/", *system_folders()]
+    words += [*root, *system_folders()]
     words += [*host_etc.arguments([*plan.config.mounts, *plan._copies]), *kernel_folders]
     if plan.config.network.direct:
         words += ["--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"]
@@ -76,9 +84,11 @@ def command(bwrap: Bubblewrap, plan: Plan, kernel_folders: list[str], program: S
     return [*words, "--chdir", "/", "--", *(program or plan.guest_command(python))]
 
 
-def binds_of(plan: Plan, with_mounts: bool) -> list[Bind]:
+def binds_of(plan: Plan, with_mounts: bool, is_template: bool = False) -> list[Bind]:
     """Return the host's folders that the plan gives the sandbox."""
     binds = [Bind(str(mount.source), point, mount.read_only) for point, mount in plan.mounts.items() if with_mounts]
+    if plan._layer and (plan._layer.is_new or is_template):  # Any other sandbox has it in an overlay.
+        binds.append(Bind(str(plan._layer.files), LAYER_FOLDER, read_only=is_template, is_own=True))
     return [*binds, Bind(str(plan._packages), PACKAGES_FOLDER, True, is_public=True)] if plan._packages else binds
 
 
@@ -192,6 +202,14 @@ def guest_python() -> tuple[str, str | None]:
 @functools.cache
 def _setpriv() -> str | None:
     return shutil.which("setpriv", path=SYSTEM_PATH)
+
+
+def _with_overlay(layer: Path, size: int, binds: list[Bind]) -> tuple[list[str], list[str]]:
+    """Do the same as `_without_root`, and also mount an overlay of `layer` at `launcher.ROOT`."""
+    uid, gid = launcher.own_ids()
+    arguments = [f"uids:0 {uid} 1", f"gids:0 {gid} 1", f"keep:{layer}", f"overlay:{size}"]
+    sources = [launcher.staged(index + 1) for index in range(len(binds))]
+    return launcher_command([*arguments, *(bind.argument for bind in binds)]), sources
 
 
 def _without_root(binds: list[Bind]) -> tuple[list[str], list[str]]:

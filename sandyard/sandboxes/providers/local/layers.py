@@ -4,8 +4,9 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from sandyard.sandboxes.providers.base import Layer
+from sandyard.sandboxes.providers.base import Layer, Plan
 from sandyard.sandboxes.providers.local import bubblewrap, launcher
+from sandyard.sandboxes.shared.posix_paths import is_within
 from sandyard.sandboxes.shared.protocol import LAYER_FOLDER
 
 if TYPE_CHECKING:
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
 _FIRST_KERNEL = 6, 6
 
 
-def basis(root: "RootFs | None") -> dict[str, Any] | None:
+def basis(plan: Plan, root: "RootFs | None") -> dict[str, Any] | None:
     """Return the value of `Provider._layer_basis` for a sandbox on `root`, or on the host's system. This may block."""
     if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _FIRST_KERNEL:
+        return None
+    if any(is_within(point, LAYER_FOLDER) for point in (*plan.mounts, *plan._copies)):
         return None
     if root:
         return {"base": root.facts.digest, "target": LAYER_FOLDER, "ids": root.ids}

@@ -15,7 +15,15 @@ from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import ConfigError, ProviderError
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
 from sandyard.sandboxes.providers.enforcement import root_size_in_memory
-from sandyard.sandboxes.providers.local import bubblewrap, cgroups, host_etc, host_python, kernel_folders, running
+from sandyard.sandboxes.providers.local import (
+    bubblewrap,
+    cgroups,
+    host_etc,
+    host_python,
+    kernel_folders,
+    layers,
+    running,
+)
 from sandyard.sandboxes.providers.local.attach_sockets import connect, listening, remove_dead_sockets, remove_socket
 from sandyard.sandboxes.providers.local.fork_server import server as fork_server
 from sandyard.sandboxes.providers.local.instances import BubblewrapInstance, Connection
@@ -78,6 +86,10 @@ class LocalProvider(Provider):
             self._roots[key] = await images.choose(plan, self.options)
         return self._roots[key]
 
+    async def _layer_basis(self, plan: Plan) -> dict[str, Any] | None:
+        root = await self._root_of(plan)
+        return await background.in_thread(lambda: layers.basis(plan, root))
+
     def _describe_support(self) -> builtins.list[str]:
         from sandyard.sandboxes.providers.local import images
 
@@ -121,6 +133,8 @@ class LocalProvider(Provider):
         return enforcement
 
     async def create(self, plan: Plan) -> Instance:
+        if (layer := plan._layer) and layer.is_new:
+            await background.in_thread(lambda: layers.create_folder(layer))
         if not (root := await self._root_of(plan)):
             return await self._fork(plan) or await self._start(plan, None)
         await background.load("sandyard.sandboxes.providers.local.image_start")
@@ -130,7 +144,7 @@ class LocalProvider(Provider):
 
     async def _fork(self, plan: Plan) -> Instance | None:
         """Fork a sandbox on the host's system, if possible. A named one cannot be, since it outlives the template."""
-        if plan.is_named or not self.options.fork_server:
+        if plan.is_named or not self.options.fork_server or (plan._layer and plan._layer.is_new):
             return None
         await self.enforcement()
         if instance := await fork_server.fork(plan, *self._host):

@@ -26,7 +26,8 @@ class Kind:
     def of(cls, plan: Plan, bwrap: bubblewrap.Bubblewrap, hierarchy: Hierarchy) -> Self:
         """Return the kind of a sandbox. This blocks."""
         config = plan.config
-        sources = [os.stat(bind.source) for bind in bubblewrap.binds_of(plan, with_mounts=not plan.copy_mounts)]
+        binds = bubblewrap.binds_of(plan, with_mounts=not plan.copy_mounts, is_template=True)
+        sources = [os.stat(bind.source) for bind in binds]
         # Starting Python with the packages runs their `.pth` files, and only `preload` says that they are trusted.
         can_be_warm = config.preload or not plan._packages
         return cls(

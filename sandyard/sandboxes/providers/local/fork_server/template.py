@@ -97,6 +97,7 @@ class Template:
             "has_own_network": not config.network.direct,
             "network_settings": kernel_folders.network_settings(),
             "wants_python": bool(self._kind.preload) or (config._python_modules == () and not plan._packages),
+            "has_layer": bool(plan._layer),
             "root_size": root_size_in_memory(config),
             "shared_memory_size": kernel_folders.shared_memory_size(config.limits),
             "cgroups": {path: cgroups.controllers_at(path) for path in cgroup.views},
