@@ -118,6 +118,8 @@ def test_a_fork_has_what_was_moved_and_lacks_what_was_deleted(config):
     snapshot = snapshot_of(config, "mkdir -p a/b c; echo kept > a/b/file; touch c/file; head -c 2M /dev/zero > large")
     with Sandbox.start(config, snapshot=snapshot) as box:
         assert layer_of(box)
+        if config.provider == "local":  # The manual states this difference.
+            assert "cross-device" in box.run(["python3", "-c", "import os; os.rename('a', 'b')"]).stderr
         output(box, "mv a /tmp/moved; rm c/file")
         box.move("c", "d")
         with box.fork() as fork:
