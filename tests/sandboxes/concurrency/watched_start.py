@@ -16,7 +16,7 @@ from blockbuster import BlockBuster, BlockBusterFunction
 # The functions, as (file, name), that are allowed to block the loop. This covers everything that they call.
 ALLOWED = {
     ("state/audit.py", "record"),  # One short append, which keeps the events in order.
-    ("providers/local/provider.py", "_spawn"),  # `--die-with-parent` needs a long-lived parent thread.
+    ("providers/local/instances.py", "_spawn"),  # `--die-with-parent` needs a long-lived parent thread.
     ("daytona/v2/_events.py", "attach_hub"),  # Daytona's SDK must run this on the loop, once per API key.
 }
 NEVER_WAIT = {"os.getcwd", "os.path.abspath"}  # The kernel has the current folder's name in memory.

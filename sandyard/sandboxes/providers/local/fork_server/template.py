@@ -66,17 +66,18 @@ class Template:
             async with self._starting:
                 with ExitStack() as sent:
 
-                    def prepare() -> list[int]:
+                    def prepare() -> tuple[list[int], bytes]:
                         nonlocal cgroup  # Cancellation discards the return value, but the cgroup must be removed.
                         cgroup = self._hierarchy.create(plan)
-                        return [sent.enter_context(open(path, "wb", buffering=0)).fileno() for path in cgroup.members]
+                        members = [sent.enter_context(open(path, "wb", buffering=0)) for path in cgroup.members]
+                        return [file.fileno() for file in members], bootstrap.message(self._request(plan, cgroup))
 
-                    members = await background.in_thread(prepare)
+                    members, request = await background.in_thread(prepare)
                     (channel, guest_channel), (errors, guest_errors) = socket.socketpair(), socket.socketpair()
                     theirs = [sent.enter_context(end).fileno() for end in (guest_channel, guest_errors)]
                     instance = ForkInstance(plan, channel, errors, cgroup)
                     instance.gone.add_done_callback(lambda _: on_gone())
-                    await instance.send(bootstrap.message(self._request(plan, cgroup)))
+                    await instance.send(request)
                     self.process.stream.send_descriptors([*theirs, *members])
                 if await instance.wait_until_ready():
                     return instance
