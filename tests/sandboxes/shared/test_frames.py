@@ -52,7 +52,7 @@ def test_garbage_is_refused_or_read_as_it_stands_however_it_is_cut(stream, cuts)
 
 @pytest.mark.parametrize(
     ("kind", "size"),
-    [(frames.REPLY, MAX_JSON + 1), (DATA, frames.WIDE_CHUNK + 1), (frames.CREDIT, 5), (frames.END, 1), (0, 0), (9, 0)],
+    [(frames.REPLY, MAX_JSON + 1), (DATA, frames.WIDE_CHUNK + 1), (frames.CREDIT, 5), (frames.END, 1), (0, 0), (10, 0)],
 )
 def test_bad_frame_is_refused_before_its_body(kind, size):
     with pytest.raises(ProtocolError):
