@@ -65,7 +65,7 @@ def session_with(config):
 
 def digests(config):
     conversation = ConversationSandbox("ann", config)
-    return _cache_id(session_with(config)), conversation.name, conversation.memory_key
+    return _cache_id(config, "e2b", "base", ()), conversation.name, conversation.memory_key
 
 
 def recorded(config):

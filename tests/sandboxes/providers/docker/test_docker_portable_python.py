@@ -37,7 +37,8 @@ def imports_in(node: ast.AST) -> Iterator[str]:
 
 
 def test_every_module_that_the_guest_imports_is_packed() -> None:
-    modules = bootstrap.modules(bootstrap.GUEST, bootstrap.SHARED)
+    # Only `local` has a template, and it runs on the host's system.
+    modules = [each for each in bootstrap.modules(bootstrap.GUEST, bootstrap.SHARED) if ".template" not in each.name]
     trees = [ast.parse(module.source) for module in modules if not module.name.endswith(".files.stream")]  # types only
     imported = {name for tree in trees for name in imports_in(tree) if not name.startswith("sandyard.")}
     assert "binascii" in imported

@@ -19,8 +19,8 @@ APP_SLICE = "user.slice/user-1500.slice/user@1500.service/app.slice"
 PLAN = Plan("abc", Owner.current(), Config(limits=Limits(memory="128m", pids=32, cpus=0.25)), {})
 
 STALL_BEFORE_THE_START = """
-from sandyard.sandboxes.providers.local import bubblewrap
-bubblewrap.command = lambda *arguments: (print(flush=True), sys.stdin.read())
+from sandyard.sandboxes.providers.local import running
+running.tags = lambda *arguments: (print(flush=True), sys.stdin.read())
 Sandbox.start(config)
 """
 
