@@ -260,7 +260,7 @@ def test_the_triggers_of_a_base_image_get_their_files(config, project):
 
 def tag_of_only_build():
     (entry,) = entries.listed()
-    return docker_builder._tag_of(entries.folder(entry.id))
+    return docker_builder.tag_of(entries.folder(entry.id))
 
 
 @only_docker

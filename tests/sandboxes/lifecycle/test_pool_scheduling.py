@@ -244,7 +244,8 @@ def test_spare_that_dies_as_it_starts_does_not_fail_the_caller_who_waits(tmp_pat
 def test_guest_that_always_dies_is_tried_three_times_for_a_caller(
     counter: StartCounter, monkeypatch: pytest.MonkeyPatch, recwarn: pytest.WarningsRecorder, warm: int
 ) -> None:
-    monkeypatch.setattr(bootstrap, "bundle", lambda settings: b"\0\0\0\1?")
+    message = bootstrap.message  # It carries the settings, with or without the guest's code.
+    monkeypatch.setattr(bootstrap, "message", lambda value: b"\0\0\0\1?" if "workdir" in str(value) else message(value))
     manager = SandboxManager(provider="local", warm=warm, max_sandboxes=1)
     with manager, pytest.raises(ProviderError, match="did not start"):
         manager.get("key", MAX_WAIT)
