@@ -45,6 +45,7 @@ case $name in
         # Without these, a fork server that the system refuses would go unnoticed.
         files+=(tests/sandboxes/providers/local/test_{fork_server,warm_python}.py)
         environments+=" or test_a_fork_looks or test_forks_share_no or test_the_template_and or is_confined_and"
+        [[ $name != local-user ]] || environments+=" or behaves_as_a_new"
         ;;&
     local-user | local-arm64)
         provider=local

@@ -48,6 +48,7 @@ class WarmInterpreter:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         importer, at_start = sys.meta_path.pop(0), vars(sys.modules["__main__"])["modules_at_start"]
+        at_start.discard("linecache")  # From Python 3.13, `-c` imports it, but a script does not.
         of_guest = {name: sys.modules.pop(name) for name in set(sys.modules) - at_start}
         if settings["preload"]:
             self._preload(settings)
