@@ -208,7 +208,7 @@ MEMORY = {
     "heap": "data = b'x' * (192 << 20)",
     "children": "for _ in range(6):\n if not os.fork(): data = b'x' * (32 << 20); time.sleep(2); os._exit(0)\n"
     "for _ in range(6): os.wait()",
-    "memfd": "fd = os.memfd_create('data')\nfor _ in range(192): os.write(fd, bytes(1 << 20))",
+    "memfd": "fd = ctypes.CDLL(None).memfd_create(b'data', 0)\nfor _ in range(192): os.write(fd, bytes(1 << 20))",
     "System V": "c = ctypes.CDLL(None); c.shmat.restype = ctypes.c_void_p\nfor _ in range(24):\n"
     " at = c.shmat(c.shmget(0, 8 << 20, 0o600), None, 0); ctypes.memset(at, 1, 8 << 20); c.shmdt(ctypes.c_void_p(at))",
 }
