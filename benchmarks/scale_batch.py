@@ -18,7 +18,7 @@ class IdleSandbox(Closeable):
     provider, image = "local", "idle"
 
     @classmethod
-    async def astart(cls, _config: object) -> "IdleSandbox":
+    async def astart(cls, _config: object, **_options: object) -> "IdleSandbox":
         return cls()
 
     async def awrite_text(self, _name: str, _text: str) -> None:

@@ -9,7 +9,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
 
     Control characters and other invisible ones are written as escapes, so that a cell cannot forge or hide a row.
     """
-    lines = [headings, *([_visible(cell) for cell in row] for row in rows)]
+    lines = [headings, *([visible(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
@@ -19,5 +19,6 @@ def short_image(image: str | None) -> str:
     return re.sub(r"(sha256:[0-9a-f]{12})[0-9a-f]{52}", r"\1", image or "-")
 
 
-def _visible(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+def visible(text: str, keep: str = "") -> str:
+    """Write invisible characters, except those in `keep`, as escapes, so that they cannot hide or reorder text."""
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)

@@ -2,6 +2,8 @@
 
 from xml.etree.ElementTree import Element
 
+from sandyard.cli.tables import visible
+
 
 def element(tag: str, /, *children: Element | str, **attributes: str | float) -> Element:
     """Return an element. In an attribute's name, a final `_` is dropped and any other becomes `-`."""
@@ -12,12 +14,7 @@ def element(tag: str, /, *children: Element | str, **attributes: str | float) ->
         if not isinstance(child, str):
             node.append(child)
         elif len(node):
-            node[-1].tail = (node[-1].tail or "") + _visible(child)
+            node[-1].tail = (node[-1].tail or "") + visible(child, keep="\t\n")
         else:
-            node.text = (node.text or "") + _visible(child)
+            node.text = (node.text or "") + visible(child, keep="\t\n")
     return node
-
-
-def _visible(text: str) -> str:
-    """Write invisible characters as escapes, so that they cannot hide or reorder text, or fail to encode."""
-    return "".join(each if each.isprintable() or each in "\t\n" else ascii(each)[1:-1] for each in text)

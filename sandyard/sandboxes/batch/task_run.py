@@ -26,8 +26,8 @@ from sandyard.sandboxes.results import Result
 from sandyard.sandboxes.sandbox import Sandbox
 from sandyard.sandboxes.settings.config import Config
 
-_BUILD_SECONDS = 86400  # If this process is killed, `sandyard gc` removes a build's snapshot after this long.
-_SIZES = ("memory", "cpus", "pids", "disk", "output")
+_SNAPSHOT_SECONDS = 86400  # If this process is killed, `sandyard gc` removes a build's snapshot after this long.
+_LIMITS_A_TASK_CAN_RAISE = ("memory", "cpus", "pids", "disk", "output")
 
 
 async def run_task(
@@ -83,7 +83,7 @@ class _TaskRun:
             grade = Grade("build_error", build, TaskFailure(describe_ending("The build", build)))
             return self._graded(grade, []) if task.is_graded else Outcome(task.id, build)
         try:
-            self._built = await snapshots.take(self._boxes[-1]._session, expires=time.time() + _BUILD_SECONDS)
+            self._built = await snapshots.take(self._boxes[-1]._session, expires=time.time() + _SNAPSHOT_SECONDS)
             return await self._run_program(config)
         except (OSError, ProviderError) as error:
             if not (task.is_graded and _is_lack_of_room(error)):
@@ -92,10 +92,12 @@ class _TaskRun:
             return self._graded(Grade("other_limit", build, failure), [])
 
     async def _build(self, command: str | list[str]) -> Result:
-        """Run the build. A compiler needs more than a program may use, so the task's limits can only add to its own."""
+        """Run the build with the larger of the task's and the batch's limits, since a compiler needs more room."""
         task, config = self._task, self._batch_config
         given = task.limits.model_dump(exclude_unset=True) if task.limits else {}
-        raised = {name: given[name] for name in _SIZES if given.get(name, 0) > getattr(config.limits, name)}
+        raised = {
+            name: given[name] for name in _LIMITS_A_TASK_CAN_RAISE if given.get(name, 0) > getattr(config.limits, name)
+        }
         box = await self._fresh_sandbox(config.merge(limits=raised) if raised else config)
         build = TaskCommand(command, task.env, task.timeout or given.get("timeout"), cpu_time=math.inf)
         return await CommandRun(box._session, build).result()
@@ -104,7 +106,7 @@ class _TaskRun:
         task = self._task
         command = await command_of(task, config)
         if task.python is not None:
-            config = _about_to_run_python(config, task)
+            config = _with_spare_python(config, task)
         if task.tests is not None:
             grade = await self._run_tests(config, command)
             return self._graded(grade, [_measurements(grade)])
@@ -138,7 +140,7 @@ class _TaskRun:
         mounts = await background.in_thread(
             lambda: {point: mount for point, mount in config.mounts.items() if not can_change(mount.source, config)}
         )
-        tests_box = await self._start(_about_to_run_python(self._batch_config, self._task, mounts=mounts), {})
+        tests_box = await self._start(_with_spare_python(self._batch_config, self._task, mounts=mounts), {})
         box = await self._start_for_task(config)
         return await grade_function(box._session, command, tests_box._session, self._task)
 
@@ -161,7 +163,7 @@ class _TaskRun:
         self, config: Config, files: Mapping[str, str], snapshot: snapshots.Snapshot | None = None
     ) -> Sandbox:
         async def attempt() -> Sandbox:
-            box = await (Sandbox.astart(config, snapshot=snapshot) if snapshot else Sandbox.astart(config))
+            box = await Sandbox.astart(config, snapshot=snapshot)
             try:
                 for name, content in files.items():
                     await box.awrite_text(name, content)
@@ -180,8 +182,8 @@ class _TaskRun:
         self._boxes.clear()
 
 
-def _about_to_run_python(config: Config, task: Task, **changes: object) -> Config:
-    """Return a copy of `config` with which a provider that can do so has an interpreter ready for the task."""
+def _with_spare_python(config: Config, task: Task, **changes: object) -> Config:
+    """Return a copy of `config` that asks the fork server, if it is used, to have a Python interpreter ready."""
     copy = config.model_copy(update=changes)
     copy._python_modules = () if task.tests is None else ("json", "threading")
     return copy

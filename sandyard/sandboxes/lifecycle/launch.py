@@ -211,7 +211,10 @@ def is_retryable(error: BaseException) -> bool:
 
 
 async def retried(start: Callable[[], Awaitable[T]]) -> T:
-    """Call `start`, and retry a few times with exponential backoff if it fails with a temporary error."""
+    """Call `start`, and retry a few times with exponential backoff if it fails with a temporary error.
+
+    This runs for every task of a batch, where setting up tenacity would take a noticeable share of the CPU time.
+    """
     for attempt in range(_START_ATTEMPTS - 1):
         try:
             return await start()

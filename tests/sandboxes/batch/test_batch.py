@@ -34,10 +34,10 @@ class Starts:
 def starts(monkeypatch):
     seen, numbers, start = Starts(), itertools.count(), Sandbox.astart
 
-    async def astart(config):
+    async def astart(config, **options):
         if error := seen.fault(next(numbers), config):
             raise error
-        seen.boxes.append(await start(config))
+        seen.boxes.append(await start(config, **options))
         return seen.boxes[-1]
 
     monkeypatch.setattr(Sandbox, "astart", astart)

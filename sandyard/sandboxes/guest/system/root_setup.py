@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from sandyard.sandboxes.shared.protocol import GuestSettings
 
 _DEFAULT_ID = 1000
-_DEFAULT_HOME = "/home/sandbox"
+DEFAULT_HOME = "/home/sandbox"
 _SYSTEM_FOLDERS = ("/bin", "/dev", "/etc", "/sbin", "/usr/bin", "/usr/games", "/usr/sbin")
 
 
@@ -40,7 +40,7 @@ class RootSetup:
         wanted = "0:0" if root else chosen.name if chosen else settings["user"]
         self.uid, self.gid, self._name, self.home = _choose_user(wanted)
         if chosen and any(is_within(self.home, folder) for folder in _SYSTEM_FOLDERS):
-            self.home = _DEFAULT_HOME  # The user is given its home, and that of `daemon`, for example, is /usr/sbin.
+            self.home = DEFAULT_HOME  # The user is given its home, and that of `daemon`, for example, is /usr/sbin.
         self.groups = chosen.groups if chosen else []
         self._bin = "/.local/bin" if self.is_mounted(self.home) else f"{self.home}/.local/bin"
         self.environment = variables.for_sandbox(settings, self._name, self.home, self._bin)
@@ -212,4 +212,4 @@ def _choose_user(wanted: str) -> tuple[int, int, str, str]:
     gid = int(group if group.isdigit() else named_groups.get(group) or (account[3] if account else uid))
     if account and account[5] != "/" and os.path.isdir(account[5]):
         return uid, gid, account[0], account[5]
-    return uid, gid, account[0] if account else "sandbox", _DEFAULT_HOME
+    return uid, gid, account[0] if account else "sandbox", DEFAULT_HOME

@@ -43,13 +43,12 @@ def main(settings: TemplateSettings) -> None:
     _fork_for_each_request()
     request: ForkRequest = _read_message()
     isolation.enter(request, layout)
+    spare = None
     if request["wants_python"]:
         spare = interpreter.split_off()
-        if spare is None:
+        if spare is None:  # This process is the spare interpreter.
             interpreter.run_program()
             return
-    else:
-        spare = None
     isolation.drop_capabilities()
     os.write(1, protocol.READY)
     guest.main(_read_message(), spare)

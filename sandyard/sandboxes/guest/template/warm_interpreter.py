@@ -19,6 +19,7 @@ import sys
 from sandyard.sandboxes.guest.commands.spare_python import GUEST_THREADS, MAX_PROGRAM, SparePython, startup_variables
 from sandyard.sandboxes.guest.commands.spawn import RESET_SIGNALS
 from sandyard.sandboxes.guest.system import kernel, variables
+from sandyard.sandboxes.guest.system.root_setup import DEFAULT_HOME
 from sandyard.sandboxes.guest.template import isolation
 from sandyard.sandboxes.guest.template.command_line import replace_command_line
 from sandyard.sandboxes.shared.fast_imports import signal, socket
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 
     from sandyard.sandboxes.shared.protocol import TemplateSettings
 
-_HOME = "/home/sandbox"
 _LAST_PID = "/proc/sys/kernel/ns_last_pid"
 
 
@@ -38,7 +38,7 @@ class WarmInterpreter:
     """Imports `preload` in the template, and remembers which modules and variables are not the guest's."""
 
     def __init__(self, settings: TemplateSettings) -> None:
-        self._startup = startup_variables({**os.environ, "HOME": _HOME})
+        self._startup = startup_variables({**os.environ, "HOME": DEFAULT_HOME})
         self._filter = kernel.filter_for_commands(GUEST_THREADS)
         self._variables_of_modules: dict[str, str] = {}
         self._is_running_program = False
@@ -61,12 +61,12 @@ class WarmInterpreter:
     def _preload(self, settings: TemplateSettings) -> None:
         """Import the modules as a command would. Exit if the forks could not safely share the result."""
         own, descriptors = dict(os.environ), os.listdir("/proc/self/fd")
-        given = variables.for_sandbox(settings["guest"], "sandbox", _HOME, f"{_HOME}/.local/bin")
+        given = variables.for_sandbox(settings["guest"], "sandbox", DEFAULT_HOME, f"{DEFAULT_HOME}/.local/bin")
         if startup_variables(given) != self._startup:
             sys.exit("the `env` setting changes how Python starts")
         if any(_can_reach(mount, settings["guest"]["env"]) for mount in settings["guest"]["mounts"]):
             sys.exit("a module could read a file that a sandbox wrote")
-        for folder in (_HOME, "/tmp"):
+        for folder in (DEFAULT_HOME, "/tmp"):
             os.makedirs(folder, exist_ok=True)
         os.environ.update(given)
         stdio = os.dup(0), os.dup(1)
@@ -179,7 +179,7 @@ class WarmInterpreter:
 
 def _can_reach(mount: str, env: dict[str, str]) -> bool:
     """Return whether a module might look for its settings or its cache in a mount."""
-    is_usual_place = any(is_within(folder, mount) or is_within(mount, folder) for folder in (_HOME, "/tmp"))
+    is_usual_place = any(is_within(folder, mount) or is_within(mount, folder) for folder in (DEFAULT_HOME, "/tmp"))
     return is_usual_place or any(mount.strip("/") in value for value in env.values())
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -58,6 +59,11 @@ def find() -> Bubblewrap:
     if not (path := shutil.which("bwrap")):
         raise ProviderUnavailableError("bubblewrap is not installed. Install it: sudo apt install bubblewrap (or dnf)")
     return _inspect(os.path.abspath(path))
+
+
+def kernel_version() -> tuple[int, ...]:
+    """Return the major and minor version of Linux."""
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def command(bwrap: Bubblewrap, plan: Plan, kernel_folders: list[str], program: Sequence[str] = ()) -> list[str]:

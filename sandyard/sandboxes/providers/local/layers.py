@@ -1,7 +1,6 @@
 """Keeps a snapshot's layer as a folder in the cache, which sandboxes mount as a lower layer of an overlay."""
 
 import os
-import re
 from typing import TYPE_CHECKING, Any
 
 from sandyard.sandboxes.providers.base import Layer, Plan
@@ -18,7 +17,7 @@ _FIRST_KERNEL = 6, 6
 
 def basis(plan: Plan, root: "RootFs | None") -> dict[str, Any] | None:
     """Return the value of `Provider._layer_basis` for a sandbox on `root`, or on the host's system. This may block."""
-    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _FIRST_KERNEL:
+    if bubblewrap.kernel_version() < _FIRST_KERNEL:
         return None
     if any(is_within(point, LAYER_FOLDER) for point in (*plan.mounts, *plan._copies)):
         return None

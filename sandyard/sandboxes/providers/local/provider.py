@@ -4,7 +4,6 @@ import builtins
 import errno
 import functools
 import os
-import re
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -238,5 +237,4 @@ def _counts_processes_per_namespace() -> bool:
     """Return whether `RLIMIT_NPROC` counts only the sandbox's processes. Before Linux 5.14, it counted
     all of a user's.
     """
-    major, minor = re.findall(r"\d+", os.uname().release)[:2]
-    return (int(major), int(minor)) >= (5, 14)
+    return bubblewrap.kernel_version() >= (5, 14)

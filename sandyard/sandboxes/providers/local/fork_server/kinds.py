@@ -12,7 +12,7 @@ from sandyard.sandboxes.providers.local.cgroups import Hierarchy
 
 @dataclass(frozen=True)
 class Kind:
-    """All that a template fixes for its forks. Their other settings, such as the timeout, may differ."""
+    """The settings that all forks of one template share. Others, such as the timeout, may differ."""
 
     bwrap: bubblewrap.Bubblewrap
     cgroups: str  # describes how their cgroups are made
