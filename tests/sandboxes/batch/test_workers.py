@@ -22,7 +22,7 @@ GRADED = {"python": "f = abs", "entry_point": "f", "tests": "def check(f): asser
 
 @pytest.fixture
 def started(monkeypatch):
-    """Make the machine seem to have four cores, and give the ids of the workers that start."""
+    """Make the machine seem to have four cores, send every task to a worker once there is one, and list their ids."""
     pids, start = [], workers._Worker.start
 
     async def record(*arguments):
@@ -31,6 +31,7 @@ def started(monkeypatch):
         return worker
 
     monkeypatch.setattr(workers._Worker, "start", record)
+    monkeypatch.setattr(workers._Worker, "running", 0)
     monkeypatch.setattr(workers, "_cores", lambda: 4)
     monkeypatch.setattr(workers, "WINDOW_SECONDS", 0.05)
     return pids
@@ -62,6 +63,27 @@ def test_no_worker_starts_if_a_sandbox_could_write_what_it_imports(started, monk
     )
 
 
+async def test_each_task_goes_to_the_process_that_has_the_fewest(monkeypatch):
+    places = []
+
+    class Busy:
+        is_alive, cpu_time = True, 0
+
+        def __init__(self, name, running):
+            self.name, self.running = name, running
+
+        async def run(self, *_):
+            places.append(self.name)
+            self.running += 1
+            await asyncio.sleep(0)
+
+    pool = workers.Workers(LOCAL, None)
+    pool._others = [Busy("a", 2), Busy("b", 0)]
+    monkeypatch.setattr(workers, "run_task", Busy("here", 0).run)
+    await asyncio.gather(*(pool.run(None, None) for _ in range(5)))
+    assert places == ["b", "here", "b", "here", "a"]
+
+
 def test_a_busy_batch_gives_the_same_outcomes_from_a_worker(started, monkeypatch, tmp_path):
     monkeypatch.setattr(workers, "BUSY_SHARE", 0)
     tasks = [{"id": id, **GRADED} for id in range(4)]
@@ -69,7 +91,7 @@ def test_a_busy_batch_gives_the_same_outcomes_from_a_worker(started, monkeypatch
     outcomes = {each.id: each for each in run_batch(after_a_worker_starts(started, tasks), LOCAL, artifacts=tmp_path)}
     assert [(outcomes[id].verdict, outcomes[id].metadata) for id in range(4)] == [("passed", {"a": 1})] * 4
     [worker] = started
-    assert any(f"_{worker}_" in (outcomes[f"owner {id}"].artifacts / "f").read_text() for id in range(4))
+    assert all(f"_{worker}_" in (outcomes[f"owner {id}"].artifacts / "f").read_text() for id in range(4))
     assert not os.path.exists(f"/proc/{worker}")
 
 
