@@ -48,7 +48,8 @@ async def command_of(task: Task, config: Config) -> TaskCommand:
 
 async def arguments_to_run(module: str, *arguments: object) -> list[str]:
     """Return the arguments with which Python calls `main(*arguments)` in a module of `programs`."""
-    return ["-c", f"{await background.in_thread(lambda: _script_of(module))}.main(*{arguments!a})"]
+    await background.once(_scripts)
+    return ["-c", f"{_scripts()[module]}.main(*{arguments!a})"]
 
 
 def program_path(config: Config) -> str:
@@ -57,8 +58,9 @@ def program_path(config: Config) -> str:
 
 
 @functools.cache
-def _script_of(module: str) -> str:
-    return as_script(programs, module, only={"script", "messages", module})
+def _scripts() -> dict[str, str]:
+    modules = ("script", "candidate", "checker")
+    return {module: as_script(programs, module, only={"script", "messages", module}) for module in modules}
 
 
 class CommandRun:

@@ -71,6 +71,12 @@ class CacheHolder:
             self._locks.pop(id).close()
             raise
 
+    def has_other_users(self, id: str) -> bool:
+        """Return whether another sandbox uses an entry that this one holds. This blocks."""
+        is_alone = self._locks[id].try_to_take()
+        is_held = self._locks[id].try_to_take(shared=True)
+        return not (is_alone and is_held) or bool(entries.recorded_users(id))
+
     def release(self) -> None:
         """Stop holding every entry. This only closes descriptors, so it may be called on the event loop."""
         while self._locks:

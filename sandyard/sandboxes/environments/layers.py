@@ -105,7 +105,11 @@ async def start(
     async def is_intact() -> bool:
         nonlocal facts
         facts = await background.in_thread(lambda: _load_checked(entries.folder(id)))
-        return bool(facts and (not facts.contents or await provider._has_layer(id)))
+        if facts and (not facts.contents or await provider._has_layer(id)):
+            return True
+        if await background.in_thread(lambda: plan._cache.has_other_users(id)):
+            raise UnusableLayerError  # Making it again would delete the files under those sandboxes.
+        return False
 
     async def fill(build: Build) -> None:
         nonlocal facts

@@ -189,7 +189,7 @@ class _Restoring:
                 os.chmod(path, member.mode)
 
     def _delete_others(self, folder: str, names: set[str], skipped: set[str]) -> None:
-        needed = {self._root_setup.home, *skipped}
+        needed = {self._root_setup.home, self._root_setup.environment["HOME"], self._root_setup.workdir, *skipped}
         for name in set(os.listdir(folder)) - names:
             path = os.path.join(folder, name)
             with _with_path_in_errors(path), self._tree.locate(path, follow=False) as location:

@@ -1,5 +1,6 @@
 """Maps the names of providers to their classes. A class is imported only when it is needed."""
 
+import functools
 import pkgutil
 
 from pydantic import BaseModel
@@ -45,7 +46,11 @@ def require_provider(spelling: str, *others: str) -> str:
 def import_provider(name: str) -> type:
     """Import the class registered under `name`. Raise `ProviderError` if that fails, or it is not a `Provider`."""
     name = require_provider(name)
-    target = _BUILT_IN.get(name) or _third_party()[name]
+    return _import(name, _BUILT_IN.get(name) or _third_party()[name])
+
+
+@functools.cache
+def _import(name: str, target: str) -> type:
     try:
         found = pkgutil.resolve_name(target)
     except (ImportError, AttributeError) as error:

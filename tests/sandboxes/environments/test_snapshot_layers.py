@@ -128,6 +128,27 @@ def test_a_fork_has_what_was_moved_and_lacks_what_was_deleted(config):
     assert len(cached_layers()) == 1
 
 
+def test_root_keeps_a_new_home_and_a_folder_that_it_gives_away(config):
+    if not config.image:
+        pytest.skip("root needs an image")
+    config = config.merge(user="root")
+    snapshot = snapshot_of(config, "mkdir data; head -c 2M /dev/zero > data/large; rmdir /mnt")
+    with Sandbox.start(config, snapshot=snapshot, env={"HOME": "/new-home"}) as box:
+        assert layer_of(box)
+        output(box, "test -d /new-home && chown 12 data")
+        with box.fork() as fork:
+            assert output(fork, "stat -c %u data; wc -c < data/large") == "12\n2000000\n"
+
+
+def test_a_damaged_layer_is_not_made_again_under_a_running_sandbox(config):
+    snapshot = snapshot_of(config)
+    with Sandbox.start(config, snapshot=snapshot) as first:
+        (entries.folder(layer_of(first)) / "rest.tar").write_bytes(bytes(1024))
+        with Sandbox.start(config, snapshot=snapshot) as second:
+            assert (layer_of(second), second.read_text("/top")) == (None, "/top\n")
+        assert output(first, "wc -c < data/large") == "2000000\n"
+
+
 def test_a_layer_has_nothing_that_a_start_runs_or_follows(config, tmp_path):
     config = config.merge(env={"PATH": "/workspace/tools/bin:$PATH"})
     script = "mkdir -p tools/bin; echo mine > tools/bin/git; ln -s /etc into; head -c 2M /dev/zero > large"

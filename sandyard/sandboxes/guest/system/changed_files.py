@@ -78,7 +78,8 @@ def starts_layer(path: str, info: os.stat_result, root_setup: RootSetup) -> bool
     """Return whether `path` is one of the user's files in a parent folder of the layer, and is not from the image."""
     folder, _, name = path.rpartition("/")
     from_image = root_setup.layer_parents.get(folder or "/")
-    return from_image is not None and name not in from_image and info.st_uid == root_setup.uid
+    is_ours = bool(root_setup.root) or info.st_uid == root_setup.uid  # Root may have given it to another user since.
+    return from_image is not None and name not in from_image and is_ours
 
 
 def _may_have_received(folder: str, entry: os.stat_result, root_setup: RootSetup) -> bool:

@@ -59,8 +59,7 @@ def limit_bounding_set(kept: int) -> None:
     """Limit the capabilities that a program run by root gets to those in the bit mask `kept`."""
     for capability in range(64):
         if not kept >> capability & 1:
-            with suppress(OSError):  # The kernel refuses numbers above its highest capability.
-                prctl(_PR_CAPBSET_DROP, capability)
+            libc.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0)  # It fails for numbers above the kernel's highest.
 
 
 def keep_capabilities(kept: int) -> None:

@@ -56,9 +56,14 @@ def find() -> Bubblewrap:
         raise ProviderUnavailableError('The local provider needs Linux. Use provider = "docker"')
     if (machine := os.uname().machine) not in ("x86_64", "aarch64"):
         raise ProviderUnavailableError(f"Sandboxes run on x86-64 and arm64, not on {machine}")
-    if not (path := shutil.which("bwrap")):
+    return _inspect(_program_on(os.environ.get("PATH")))
+
+
+@functools.lru_cache(maxsize=1)
+def _program_on(search_path: str | None) -> str:
+    if not (path := shutil.which("bwrap", path=search_path)):
         raise ProviderUnavailableError("bubblewrap is not installed. Install it: sudo apt install bubblewrap (or dnf)")
-    return _inspect(os.path.abspath(path))
+    return os.path.abspath(path)
 
 
 def kernel_version() -> tuple[int, ...]:

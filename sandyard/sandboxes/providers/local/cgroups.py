@@ -55,10 +55,13 @@ class Cgroup:
         )(self._try_to_remove)
 
     def _try_to_remove(self) -> bool:
+        is_removed = True
         for folder in self.folders:
-            with suppress(OSError):
-                folder.rmdir()
-        return not any(folder.exists() for folder in self.folders)
+            try:
+                os.rmdir(folder)
+            except OSError:
+                is_removed &= not os.path.exists(folder)
+        return is_removed
 
 
 class Hierarchy(Protocol):
@@ -267,7 +270,7 @@ def _settings(limits: Limits, version: int) -> dict[str, dict[str, object]]:
 
 def _set_limits(folder: Path, settings: Mapping[str, object]) -> None:
     for name, value in settings.items():
-        if "sw" in name and not (folder / name).exists():
+        if "sw" in name and not os.path.exists(f"{folder}/{name}"):
             continue  # Swap accounting is turned off in this kernel.
         try:
             with open(f"{folder}/{name}", "wb", buffering=0) as file:
