@@ -23,7 +23,7 @@ _SANDBOX_COMMANDS = (
     *("run", "batch", "report", "build", "cache", "doctor", "init"),
     *("create", "exec", "shell", "cp", "diff", "snapshot", "ls", "rm", "gc", "log"),
 )
-_SUBCOMMANDS = (*_SANDBOX_COMMANDS, "agent", "chat", "acp", "mcp", "conversations")
+_SUBCOMMANDS = (*_SANDBOX_COMMANDS, "agent", "chat", "acp", "mcp", "conversations", "serve", "keys")
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 

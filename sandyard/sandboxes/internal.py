@@ -1,17 +1,21 @@
 """Operations on a `Sandbox` that Sandyard's own packages need, but that are not part of the public interface.
 
 Code outside `sandboxes/` calls these functions and never touches `Sandbox._session`, which a test checks. Each function
-gives one operation, not the whole session. Await the async ones on the background loop.
+gives one operation, not the whole session. Await the async ones on the background loop, unless they have `on_loop`.
 """
 
+import asyncio
 from collections.abc import Callable
 
 from sandyard.sandboxes.channel.file_calls import Remote
+from sandyard.sandboxes.concurrency.background import on_loop
 from sandyard.sandboxes.environments import snapshots
-from sandyard.sandboxes.results import Chunk, Result
+from sandyard.sandboxes.lifecycle import named
+from sandyard.sandboxes.results import Chunk, Result, Usage
 from sandyard.sandboxes.sandbox import Sandbox
 from sandyard.sandboxes.session.commands import run_command
 from sandyard.sandboxes.session.python.calls import run_python
+from sandyard.sandboxes.session.usage import measure
 from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.state.audit import AuditLog
 
@@ -67,6 +71,42 @@ def with_inline_packages(config: Config, requirements: list[str]) -> Config:
     copy = config.model_copy()
     copy._inline_packages = tuple(requirements)
     return copy
+
+
+def with_user_name(config: Config, name: str) -> Config:
+    """Return a copy of `config` for a sandbox whose unprivileged user has this name, and a home folder to match."""
+    copy = config.model_copy()
+    copy._user_name = name
+    return copy
+
+
+@on_loop
+async def attach(name: str, config: Config) -> Sandbox:
+    """Do the same as `Sandbox.attach`, with the provider's credentials and the `env` values from `config`."""
+    return Sandbox(await named.attach(name, config))
+
+
+@on_loop
+async def destroy(name: str, config: Config) -> None:
+    """Destroy a named sandbox without attaching to it. Do nothing if there is none."""
+    await named.destroy(name, None, config)
+
+
+@on_loop
+async def wait_until_ended(box: Sandbox) -> None:
+    """Return once the sandbox has ended, or the connection to a named one has."""
+    ended = asyncio.Event()
+    stop_watching = box._session.when_ended(ended.set)
+    try:
+        await ended.wait()
+    finally:
+        stop_watching()
+
+
+@on_loop
+async def usage_without_disk(box: Sandbox) -> Usage:
+    """Do the same as `Sandbox.usage`, but leave out the disk, which can take seconds to measure."""
+    return await measure(box._session, disk=False)
 
 
 def attach_address(box: Sandbox) -> object:

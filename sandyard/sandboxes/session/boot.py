@@ -153,6 +153,8 @@ def _guest_settings(
         settings["profile"] = "root"
     elif plan.config.user:
         settings["chosen_user"] = plan.config.user
+    if plan.config._user_name:
+        settings["user_name"] = plan.config._user_name
     if plan.config._allowed_hosts():
         from sandyard.sandboxes.network.proxy_acceptor import bypassed_hosts, host_servers
 

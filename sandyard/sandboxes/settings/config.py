@@ -12,7 +12,18 @@ from sandyard.sandboxes.settings.fields import ConfigFields
 from sandyard.sandboxes.settings.marks import Mark
 from sandyard.sandboxes.settings.provider_names import options_model, require_provider
 from sandyard.sandboxes.settings.section import Section, as_config_error
-from sandyard.sandboxes.settings.tables import BuildSettings, Limits, Mount, Network, Secret, ShellName
+from sandyard.sandboxes.settings.server import ServerSettings
+from sandyard.sandboxes.settings.tables import (
+    BuildSettings,
+    Limits,
+    ModuleName,
+    Mount,
+    Network,
+    NonEmpty,
+    Requirement,
+    Secret,
+    ShellName,
+)
 from sandyard.sandboxes.settings.values import (
     Duration,
     HostFile,
@@ -20,7 +31,6 @@ from sandyard.sandboxes.settings.values import (
     Labels,
     SandboxPath,
     Text,
-    TextWithoutCredentials,
     Variables,
 )
 from sandyard.sandboxes.shared.posix_paths import is_within
@@ -38,16 +48,7 @@ def _mount_point(path: str) -> str:
     return path
 
 
-def _module_name(name: str) -> str:
-    if len(name) > 100 or not all(part.isidentifier() for part in name.split(".")):
-        raise ValueError('must be the name of a module, such as "pandas" or "matplotlib.pyplot"')
-    return name
-
-
-_ModuleName = Annotated[str, AfterValidator(_module_name)]
 _MountPoint = Annotated[SandboxPath, AfterValidator(_mount_point)]
-_Name = Annotated[Text, Field(min_length=1)]
-_Requirement = Annotated[TextWithoutCredentials, Field(min_length=1)]
 _SAVED = Mark.SAVED_WITH_SANDBOX | Mark.SAVED_WITH_CONVERSATION
 
 
@@ -73,19 +74,19 @@ class Config(Section):
     It replaces an `image` from an earlier source of settings, and a later `image` replaces it.
     """
 
-    system_packages: Annotated[tuple[_Name, ...], Mark.AFFECTS_CONTENTS | _SAVED] = ()
+    system_packages: Annotated[tuple[NonEmpty, ...], Mark.AFFECTS_CONTENTS | _SAVED] = ()
     """Packages to add to the image with its own package manager, such as `"git"`."""
 
-    packages: Annotated[tuple[_Requirement, ...], Mark.AFFECTS_CONTENTS | _SAVED] = ()
+    packages: Annotated[tuple[Requirement, ...], Mark.AFFECTS_CONTENTS | _SAVED] = ()
     """Python packages to provide, written as requirements, such as `"pandas"` or `"matplotlib>=3.9"`."""
 
     requirements: Annotated[HostFile | None, Mark.AFFECTS_CONTENTS | _SAVED] = None
     """A requirements file, or a `pyproject.toml`, whose packages are provided as well as `packages`."""
 
-    preload: Annotated[tuple[_ModuleName, ...], Mark.SAVED_WITH_SANDBOX, Field(max_length=64)] = ()
+    preload: Annotated[tuple[ModuleName, ...], Mark.SAVED_WITH_SANDBOX, Field(max_length=64)] = ()
     """Modules that are already imported when a Python session begins, such as `"pandas"`."""
 
-    user: Annotated[_Name | None, Mark.AFFECTS_CONTENTS | _SAVED] = None
+    user: Annotated[NonEmpty | None, Mark.AFFECTS_CONTENTS | _SAVED] = None
     """Who runs commands: `"root"`, a user of the image, or `None` for the unprivileged default."""
 
     build: Annotated[BuildSettings, Mark.NONE] = BuildSettings()
@@ -131,6 +132,9 @@ class Config(Section):
     agent: Annotated[AgentSettings, Mark.NONE] = AgentSettings()
     """The settings of the agent, which are the `[agent]` table of the configuration file."""
 
+    server: Annotated[ServerSettings, Mark.NONE] = ServerSettings()
+    """The settings of `sandyard serve`, which are the `[server]` table of the configuration file."""
+
     providers: Annotated[dict[str, dict[str, Any]], Mark.AFFECTS_CONTENTS | Mark.SELECTS_PROVIDER] = Field(
         default_factory=dict, repr=False
     )
@@ -142,6 +146,8 @@ class Config(Section):
     _inline_packages: tuple[str, ...] = PrivateAttr(())
     # Set if the sandbox is about to run Python for Sandyard: the standard modules that are worth importing in advance.
     _python_modules: tuple[str, ...] | None = PrivateAttr(None)
+    # The name of the unprivileged user that Sandyard adds to the image, in place of `sandbox`.
+    _user_name: str | None = PrivateAttr(None)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None) -> Self:
@@ -231,7 +237,7 @@ def resolve_config(config: Config | None, fields: Mapping[str, Any]) -> Config:
 def _overlay(base: Any, top: Any) -> Any:
     if isinstance(top, dict) and isinstance(base, dict):
         return base | {key: _overlay(base.get(key), value) for key, value in top.items()}
-    if isinstance(top, Limits | Network | BuildSettings | AgentSettings):
+    if isinstance(top, Limits | Network | BuildSettings | AgentSettings | ServerSettings):
         given = top.model_fields_set
         return base.model_copy(update={key: _overlay(getattr(base, key), getattr(top, key)) for key in given})
     return top

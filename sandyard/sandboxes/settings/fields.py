@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from sandyard.sandboxes.settings.agent import AgentSettings
+from sandyard.sandboxes.settings.server import ServerSettings
 from sandyard.sandboxes.settings.tables import BuildSettings, Limits, Mount, Network, Secret
 
 _Path = str | os.PathLike[str]
@@ -38,6 +39,7 @@ class ConfigFieldsExceptImage(TypedDict, total=False):
     ttl: float | str | None
     labels: Mapping[str, str | float]
     agent: AgentSettings | _Table
+    server: ServerSettings | _Table
     providers: Mapping[str, _Table]
 
 

@@ -9,7 +9,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from sandyard.sandboxes.settings.host_patterns import Pattern
 from sandyard.sandboxes.settings.section import Section
 from sandyard.sandboxes.settings.units import format_size
-from sandyard.sandboxes.settings.values import FolderOrUrl, HostPath, IndexUrl, Size, Text, TimeLimit
+from sandyard.sandboxes.settings.values import (
+    FolderOrUrl,
+    HostPath,
+    IndexUrl,
+    Size,
+    Text,
+    TextWithoutCredentials,
+    TimeLimit,
+)
 
 _MIN_MEMORY = 32 << 20
 _MAX_PATTERN = 1024
@@ -37,7 +45,16 @@ def _shell_name(name: str) -> str:
     return name
 
 
+def _module_name(name: str) -> str:
+    if len(name) > 100 or not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError('must be the name of a module, such as "pandas" or "matplotlib.pyplot"')
+    return name
+
+
 ShellName = Annotated[str, AfterValidator(_shell_name)]
+ModuleName = Annotated[str, AfterValidator(_module_name)]
+NonEmpty = Annotated[Text, Field(min_length=1)]
+Requirement = Annotated[TextWithoutCredentials, Field(min_length=1)]
 
 
 class Limits(Section):

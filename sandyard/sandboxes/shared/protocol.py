@@ -98,6 +98,9 @@ if TYPE_CHECKING:
         chosen_user: str
         """The `user` setting, if it names someone other than root. Unlike `user`, it never falls back to another user:
         the sandbox ends if the image has no such user, or if the guest neither is that user nor starts as root."""
+        user_name: str
+        """The name of the user that the guest adds to the image, in place of `sandbox`. With the `root` profile, the
+        guest adds that user too, for calls to name."""
         profile: Literal["default", "root"]
         """The privileges of commands. With `root`, they run as uid 0 with `ROOT_CAPABILITIES`, and `user` is ignored.
         The guest must then start as uid 0 with those capabilities and `SETPCAP`. The root file system must be writable,

@@ -51,6 +51,13 @@ class AuditLog:
         self._subject = {"sandbox": sandbox, "name": name, "provider": provider}
         self._secrets = _longest_first(secrets)
         self._folder: Path | None = None
+        self._hides_variables = True
+
+    def show_variables(self, values: Iterable[str] = ()) -> None:
+        """Stop hiding `values`, and the variables of single calls. A server's client could hide commands in them."""
+        shown = _longest_first(values)
+        self._secrets = [secret for secret in self._secrets if secret not in shown]
+        self._hides_variables = False
 
     def record(self, event: str, variables: Iterable[str] = (), **details: str | float | None) -> None:
         """Write one event. If `details` has a `duration`, the event's span began that many seconds ago.
@@ -58,7 +65,7 @@ class AuditLog:
         `variables` are the values of the `env` argument of a single call. Each is hidden only where it is a whole word,
         and never if it contains spaces. Otherwise a caller could hide a command by also passing it as a variable.
         """
-        words = _longest_first(value for value in variables if value.split() == [value])
+        words = _longest_first(value for value in variables if self._hides_variables and value.split() == [value])
         facts: dict[str, Any] = {**self._subject, "pid": os.getpid()}
         for key, value in details.items():
             is_users_text = isinstance(value, str) and key not in _NEVER_HIDDEN

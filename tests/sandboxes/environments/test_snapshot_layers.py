@@ -132,7 +132,7 @@ def test_root_keeps_a_new_home_and_a_folder_that_it_gives_away(config):
     if not config.image:
         pytest.skip("root needs an image")
     config = config.merge(user="root")
-    snapshot = snapshot_of(config, "mkdir data; head -c 2M /dev/zero > data/large; rmdir /mnt")
+    snapshot = snapshot_of(config, "mkdir data; head -c 2000000 /dev/zero > data/large; rmdir /mnt")
     with Sandbox.start(config, snapshot=snapshot, env={"HOME": "/new-home"}) as box:
         assert layer_of(box)
         output(box, "test -d /new-home && chown 12 data")

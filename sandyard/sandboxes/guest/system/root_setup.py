@@ -38,7 +38,8 @@ class RootSetup:
         self._links = {entry.path: os.readlink(entry) for entry in os.scandir("/") if entry.is_symlink()}
         chosen = require_chosen(settings["chosen_user"]) if "chosen_user" in settings else None
         wanted = "0:0" if root else chosen.name if chosen else settings["user"]
-        self.uid, self.gid, self._name, self.home = _choose_user(wanted)
+        self.uid, self.gid, self._name, self.home = _choose_user(wanted, settings.get("user_name", "sandbox"))
+        self._second_user = settings.get("user_name") if root and not root.has_one_id else None
         if chosen and any(is_within(self.home, folder) for folder in _SYSTEM_FOLDERS):
             self.home = DEFAULT_HOME  # The user is given its home, and that of `daemon`, for example, is /usr/sbin.
         self.groups = chosen.groups if chosen else []
@@ -132,6 +133,8 @@ class RootSetup:
             self._append("/etc/passwd", f"{self._name}:x:{self.uid}:{self.gid}::{self.home}:/bin/sh")
         if not any(row[2] == str(self.gid) for row in table("/etc/group")):
             self._append("/etc/group", f"{self._name}:x:{self.gid}:")
+        if self._second_user:
+            self._add_user(self._second_user)
         if "localhost" not in read("/etc/hosts"):
             self._append("/etc/hosts", f"127.0.0.1 localhost {os.uname().nodename}\n::1 ip6-localhost ip6-loopback")
         for name in () if self._has_packages else ("python", "pip"):  # The packages come with both.
@@ -178,6 +181,19 @@ class RootSetup:
             return True
         return False
 
+    def _add_user(self, name: str) -> None:
+        """Add an unprivileged user with a home folder, unless there is one of that name."""
+        users, groups = table("/etc/passwd"), table("/etc/group")
+        if any(row[0] == name for row in users):
+            return
+        taken = {row[2] for row in (*users, *groups)}
+        number = next(each for each in range(_DEFAULT_ID, _DEFAULT_ID + len(taken) + 1) if str(each) not in taken)
+        self._append("/etc/passwd", f"{name}:x:{number}:{number}::/home/{name}:/bin/sh")
+        self._append("/etc/group", f"{name}:x:{number}:")
+        with suppress(OSError):
+            os.makedirs(f"/home/{name}", exist_ok=True)
+            os.chown(f"/home/{name}", number, number)
+
     def _append(self, path: str, line: str) -> None:
         separator = "" if read(path)[-1:] in ("", "\n") else "\n"
         self.write_default(path, f"{separator}{line}\n", "a")
@@ -199,7 +215,7 @@ def _engine_mounts() -> list[str]:
     return [row[4] for row in rows if "ro" in row[5].split(",") or os.path.isfile(row[4])]
 
 
-def _choose_user(wanted: str) -> tuple[int, int, str, str]:
+def _choose_user(wanted: str, new_name: str) -> tuple[int, int, str, str]:
     """Return the uid, gid, name and home for a `user[:group]` in Docker's syntax. Only `0:0` selects root."""
     if os.getuid() != 0:
         wanted = f"{os.getuid()}:{os.getgid()}"
@@ -207,9 +223,9 @@ def _choose_user(wanted: str) -> tuple[int, int, str, str]:
     account = next((row for row in table("/etc/passwd", 6) if user in (row[0], row[2])), None)
     uid = int(account[2]) if account else int(user) if user.isdigit() else 0
     if uid == 0 and wanted != "0:0":
-        return _choose_user(f"{_DEFAULT_ID}:{_DEFAULT_ID}")
+        return _choose_user(f"{_DEFAULT_ID}:{_DEFAULT_ID}", new_name)
     named_groups = {row[0]: row[2] for row in table("/etc/group")}
     gid = int(group if group.isdigit() else named_groups.get(group) or (account[3] if account else uid))
     if account and account[5] != "/" and os.path.isdir(account[5]):
         return uid, gid, account[0], account[5]
-    return uid, gid, account[0] if account else "sandbox", DEFAULT_HOME
+    return uid, gid, account[0] if account else new_name, f"/home/{new_name}"

@@ -1,0 +1,1 @@
+"""Builds templates from a client's steps, which run in a sandbox."""

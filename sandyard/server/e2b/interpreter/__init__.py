@@ -1,0 +1,1 @@
+"""Serves the protocol of the `e2b-code-interpreter` SDK from Python sessions."""

@@ -1,0 +1,1 @@
+"""Runs one program for each request, in a fresh sandbox."""
