@@ -1,5 +1,6 @@
 """Runs the server until it gets a signal, and then lets its requests finish."""
 
+import asyncio
 import logging
 import math
 import resource
@@ -65,7 +66,7 @@ def serve(config: Config, address: Address, announce: Callable[[str, str | None]
             access_log=False,  # Signed URLs would be in it.
             log_config=None,
         )
-        logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+        _set_up_logging()
         # After it has stopped, uvicorn raises the signal again. The process must then still close its sandboxes.
         server = uvicorn.Server(settings)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -73,6 +74,15 @@ def serve(config: Config, address: Address, announce: Callable[[str, str | None]
         host = f"[{address.host}]" if ":" in address.host else address.host
         announce(f"{'https' if address.certificate else 'http'}://{host}:{port}", _first_admin_key())
         server.run([socket])
+
+
+def _set_up_logging() -> None:
+    def is_worth_showing(record: logging.LogRecord) -> bool:
+        """Leave out the traceback of each request that was cancelled because the server is stopping."""
+        return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("uvicorn.error").addFilter(is_worth_showing)
 
 
 def _check_certificate(address: Address) -> None:
