@@ -10,6 +10,7 @@
 #   newuidmap        gives a plain user's sandboxes more than one user
 #   docker-registry  serves the tests' images
 #   node, javac      are the tests' clients of the network proxy, and with gcc and g++ they build graded tasks
+#   chromium         opens the server's page in the tests
 #   compose          starts the tests' PostgreSQL
 #   mmdebstrap       makes base images from Debian's packages
 #   qemu-system-*    boots the tests' virtual machines, whose disks mke2fs makes
