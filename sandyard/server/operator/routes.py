@@ -77,9 +77,12 @@ async def end_sandbox(id: str, table: Table) -> None:
         return
     if not (slot := activity.slots.get(id)):
         raise Refusal(404, "This sandbox has already ended")
-    if not (end := slot.end or (slot.box and slot.box.adestroy)):
+    if slot.end:
+        await slot.end()
+    elif slot.box:
+        await slot.box.adestroy()
+    else:
         raise Refusal(409, "This sandbox is still starting. Try again in a moment")
-    await end()
     activity.record(slot.key, slot.id, _ENDED)
 
 

@@ -39,7 +39,7 @@ export function drawChart(svg, points, seconds, leastTop, format) {
   const line = points.map(([age, value]) => `${x(age)},${y(value)}`).join(" ");
   svg.firstChild.setAttribute("points", line && `${x(points[0][0])},100 ${line} ${x(points.at(-1)[0])},100`);
   svg.lastChild.setAttribute("points", line);
-  const summary = line ? `Peak of ${format(peak)} in the last ${seconds / 60} minutes` : "No samples";
+  const summary = line ? `Last ${seconds / 60} minutes, peak ${format(peak)}` : "No samples";
   svg.setAttribute("aria-label", summary);
   return summary;
 }
