@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from sandyard.sandboxes.batch import programs
 from sandyard.sandboxes.batch.tasks import PROGRAM_FILE, Task
-from sandyard.sandboxes.channel.channel import OnData
+from sandyard.sandboxes.channel.channel import OnData, once
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import SandyardError
 from sandyard.sandboxes.results import Result
+from sandyard.sandboxes.sandbox import Sandbox
 from sandyard.sandboxes.session.commands import build_request, kept_in_guest, send_command, time_limits
 from sandyard.sandboxes.session.output import CommandOutput
 from sandyard.sandboxes.session.python.scripts import as_script
@@ -61,6 +62,11 @@ def program_path(config: Config) -> str:
 def _scripts() -> dict[str, str]:
     modules = ("script", "candidate", "checker")
     return {module: as_script(programs, module, only={"script", "messages", module}) for module in modules}
+
+
+async def run_in(box: Sandbox, command: TaskCommand, stdin: str | None = None) -> Result:
+    """Run a command to its end. Await this on the background loop."""
+    return await CommandRun(box._session, command).result(None if stdin is None else once(stdin.encode()))
 
 
 class CommandRun:

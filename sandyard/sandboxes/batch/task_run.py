@@ -5,22 +5,20 @@ import dataclasses
 import errno
 import math
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sandyard.sandboxes.batch import artifacts
-from sandyard.sandboxes.batch.commands import CommandRun, TaskCommand, command_of, program_path
+from sandyard.sandboxes.batch.commands import TaskCommand, command_of, program_path, run_in
 from sandyard.sandboxes.batch.grading.cases import grade_case
 from sandyard.sandboxes.batch.grading.function_tests import grade_function
 from sandyard.sandboxes.batch.grading.grades import Grade, describe_ending
 from sandyard.sandboxes.batch.results import CaseResult, Outcome, TaskFailure
+from sandyard.sandboxes.batch.task_sandboxes import close_sandbox, start_with_files, with_spare_python
 from sandyard.sandboxes.batch.tasks import Task
-from sandyard.sandboxes.channel.channel import once
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.environments import snapshots
-from sandyard.sandboxes.errors import ProviderError, SandboxLostError, SandyardError, SandyardWarning
-from sandyard.sandboxes.lifecycle.launch import retried
+from sandyard.sandboxes.errors import ProviderError, SandyardError
 from sandyard.sandboxes.mounts.checks import can_change
 from sandyard.sandboxes.results import Result
 from sandyard.sandboxes.sandbox import Sandbox
@@ -28,6 +26,7 @@ from sandyard.sandboxes.settings.config import Config
 
 _SNAPSHOT_SECONDS = 86400  # If this process is killed, `sandyard gc` removes a build's snapshot after this long.
 _LIMITS_A_TASK_CAN_RAISE = ("memory", "cpus", "pids", "disk", "output")
+_MODULES_FOR_TESTS = ("json", "threading")
 
 
 async def run_task(
@@ -100,13 +99,13 @@ class _TaskRun:
         }
         box = await self._fresh_sandbox(config.merge(limits=raised) if raised else config)
         build = TaskCommand(command, task.env, task.timeout or given.get("timeout"), cpu_time=math.inf)
-        return await CommandRun(box._session, build).result()
+        return await run_in(box, build)
 
     async def _run_program(self, config: Config) -> Outcome:
         task = self._task
         command = await command_of(task, config)
         if task.python is not None:
-            config = _with_spare_python(config, task)
+            config = with_spare_python(config, () if task.tests is None else _MODULES_FOR_TESTS)
         if task.tests is not None:
             grade = await self._run_tests(config, command)
             return self._graded(grade, [_measurements(grade)])
@@ -115,8 +114,7 @@ class _TaskRun:
         box = await self._fresh_sandbox(config)
         if task.command is not None and not config.limits.cpu_time:
             return Outcome(task.id, await box.arun(task.command, stdin=task.stdin, timeout=task.timeout, env=task.env))
-        stdin = None if task.stdin is None else once(task.stdin.encode())
-        return Outcome(task.id, await CommandRun(box._session, command).result(stdin))
+        return Outcome(task.id, await run_in(box, command, task.stdin))
 
     async def _run_cases(self, config: Config, command: TaskCommand) -> Outcome:
         cases, longest = [], 0.0
@@ -140,7 +138,7 @@ class _TaskRun:
         mounts = await background.in_thread(
             lambda: {point: mount for point, mount in config.mounts.items() if not can_change(mount.source, config)}
         )
-        tests_box = await self._start(_with_spare_python(self._batch_config, self._task, mounts=mounts), {})
+        tests_box = await self._start(with_spare_python(self._batch_config, _MODULES_FOR_TESTS, mounts=mounts), {})
         box = await self._start_for_task(config)
         return await grade_function(box._session, command, tests_box._session, self._task)
 
@@ -162,31 +160,12 @@ class _TaskRun:
     async def _start(
         self, config: Config, files: Mapping[str, str], snapshot: snapshots.Snapshot | None = None
     ) -> Sandbox:
-        async def attempt() -> Sandbox:
-            box = await Sandbox.astart(config, snapshot=snapshot)
-            try:
-                for name, content in files.items():
-                    await box.awrite_text(name, content)
-            except BaseException as error:
-                await _close(box)
-                if isinstance(error, SandboxLostError):
-                    raise ProviderError(f"The task's files could not be written. {error}") from error
-                raise
-            return box
-
-        self._boxes.append(await retried(attempt))
+        self._boxes.append(await start_with_files(config, files, snapshot))
         return self._boxes[-1]
 
     async def _close_sandboxes(self) -> None:
-        await asyncio.gather(*map(_close, self._boxes))
+        await asyncio.gather(*map(close_sandbox, self._boxes))
         self._boxes.clear()
-
-
-def _with_spare_python(config: Config, task: Task, **changes: object) -> Config:
-    """Return a copy of `config` that asks the fork server, if it is used, to have a Python interpreter ready."""
-    copy = config.model_copy(update=changes)
-    copy._python_modules = () if task.tests is None else ("json", "threading")
-    return copy
 
 
 def _measurements(grade: Grade) -> CaseResult:
@@ -198,11 +177,3 @@ def _is_lack_of_room(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno in (errno.EFBIG, errno.ENAMETOOLONG)
     return isinstance(error.__cause__, OSError) and error.__cause__.errno == errno.ENOSPC
-
-
-async def _close(box: Sandbox) -> None:
-    """Close the sandbox. A failure is only a warning, so that the task keeps its result."""
-    try:
-        await box.aclose()
-    except SandyardError as error:
-        warnings.warn(f"A sandbox may be left for `sandyard gc` to remove. {error}", SandyardWarning, stacklevel=1)

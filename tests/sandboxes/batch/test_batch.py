@@ -152,7 +152,7 @@ async def test_an_outcome_does_not_wait_for_its_sandbox_to_go_but_leaving_does(m
                 await asyncio.sleep(0.02)
         closed.append(box)
 
-    monkeypatch.setattr(task_run, "_close", close_late)
+    monkeypatch.setattr(task_run, "close_sandbox", close_late)
     async with aclosing(arun_batch([{"id": 1, "command": "true"}], LOCAL)) as batch:
         assert ((await anext(batch)).result.exit_code, closed) == (0, [])
         delivered.set()
