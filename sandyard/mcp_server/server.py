@@ -1,7 +1,8 @@
-"""Runs the MCP server on standard input and output, and closes the sandbox when the client disconnects."""
+"""Builds the MCP server, and runs it on standard input and output until the client disconnects."""
 
 import asyncio
 import signal
+from collections.abc import Awaitable, Callable
 from typing import Any, TextIO
 
 import anyio
@@ -11,18 +12,23 @@ from mcp.types import CallToolRequestParams, CallToolResult, ListToolsResult, Pa
 
 from sandyard import __version__
 from sandyard.mcp_server.handlers import ToolHandlers
-from sandyard.mcp_server.tools import describe_tools, failure, parse_call
+from sandyard.mcp_server.tools import Call, describe_tools, failure, parse_call
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.settings.config import Config
 from sandyard.toolkit.prompts import describe_sandbox
 from sandyard.toolkit.restarting_scope import RestartingScope
 
+CarryOut = Callable[[ServerRequestContext[Any], Call], Awaitable[CallToolResult]]
+
+_ENDING = "this connection ends"
+
 
 async def serve(config: Config, stdout: TextIO) -> None:
     """Serve one client until it closes standard input. On a signal, close the sandbox and then exit."""
     scope = RestartingScope(config)
-    server = _server(scope)
+    handlers = ToolHandlers(scope)
+    server = build_server(config, lambda _context, call: handlers.carry_out(call))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, _exit_on_signal, scope, number)
@@ -49,31 +55,30 @@ def _exit_on_signal(scope: RestartingScope, number: int) -> None:
         signal.raise_signal(number)
 
 
-def _server(scope: RestartingScope) -> Server[Any]:
-    """Build a server for the sandbox of `scope`. It can run on any of the SDK's transports."""
-    handlers = ToolHandlers(scope)
+def build_server(config: Config, carry_out: CarryOut, ending: str = _ENDING) -> Server[Any]:
+    """Build a server that can run on any of the SDK's transports. `ending` tells the model when its sandbox ends."""
 
     async def list_tools(_context: ServerRequestContext[Any], _page: PaginatedRequestParams | None) -> ListToolsResult:
-        return ListToolsResult(tools=describe_tools(scope.config))
+        return ListToolsResult(tools=describe_tools(config))
 
-    async def call_tool(_context: ServerRequestContext[Any], call: CallToolRequestParams) -> CallToolResult:
+    async def call_tool(context: ServerRequestContext[Any], call: CallToolRequestParams) -> CallToolResult:
         try:
-            return await handlers.carry_out(parse_call(call.name, call.arguments or {}))
+            return await carry_out(context, parse_call(call.name, call.arguments or {}))
         except ConfigError as error:
             return failure(str(error))
 
     return Server(
         "sandyard",
         version=__version__,
-        instructions=_instructions(scope.config),
+        instructions=_instructions(config, ending),
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
 
 
-def _instructions(config: Config) -> str:
+def _instructions(config: Config, ending: str = _ENDING) -> str:
     expiry = f", or the sandbox is {config.ttl:g} s old" if config.ttl else ""
-    lifetime = f"Files and installed packages last until you call reset, or this connection ends{expiry}."
+    lifetime = f"Files and installed packages last until you call reset, or {ending}{expiry}."
     if copies := config._copied_mounts():
         # Most clients hide a server's stderr, so the user may learn this only from the model.
         lifetime += f" Your edits in {', '.join(copies)} are then lost. Tell the user so, and give them a patch."

@@ -74,6 +74,12 @@ class RestartingScope:
         await asyncio.shield(asyncio.gather(*self._closing))
 
     @on_loop
+    async def aexpire(self) -> None:
+        """Close the sandbox as `areset` does, but have the next call tell the model that its sandbox was lost."""
+        self._discard(self._start)
+        await asyncio.shield(asyncio.gather(*self._closing))
+
+    @on_loop
     async def aclose(self) -> None:
         self._is_closed = True
         await self.areset()
