@@ -41,6 +41,8 @@ class Figure(StrEnum):
     HUMANEVAL_PYTHON = "HumanEval as `python` tasks"
     HUMANEVAL_GRADED = "HumanEval as graded tasks"
     TASK_CPU = "a batch's own CPU for each task"
+    LOGIN_SHELL = "run `/bin/bash -l -c true`"
+    PROGRAMS = "200 small Python programs"
     CLI = "a whole `run` process"
     GUEST_MEMORY = "idle guest"
     PROXY = "100 MB through the proxy"

@@ -34,6 +34,7 @@ def verdict_table(verdicts: Iterable[Verdict]) -> str:
         show = _ratio if target.of else target.figure.format
         title = f"{target.figure}, {target.statistic}" if target.of and target.statistic != "median" else target.figure
         other = target.of if isinstance(target.of, Figure) else target.of.name if target.of else ""
+        other += f", after subtracting {target.plus.name}" if target.plus else ""
         if verdict.reached is None:
             outcome = ["", "not measured"]
         else:
@@ -49,7 +50,7 @@ def _summary(figure: Figure, samples: Samples) -> str:
 
 
 def _ratio(ratio: float) -> str:
-    return f"1/{rounded(1 / ratio)}" if ratio < 0.1 else rounded(ratio)
+    return f"1/{rounded(1 / ratio)}" if 0 < ratio < 0.1 else rounded(ratio)
 
 
 def _table(lines: list[list[str]]) -> str:

@@ -9,12 +9,14 @@ from benchmarks.subjects import (
     BARE,
     DOCKER_CLI,
     DOCKER_PEERS,
+    EMPTY_HANDLER,
     LOCAL,
     LOCAL_SANDBOX,
     PLAIN,
     RELEASE,
     SANDLOCK,
     SANDYARD,
+    SERVE,
     SERVER_OFF,
 )
 from benchmarks.trials import (
@@ -27,6 +29,7 @@ from benchmarks.trials import (
     preload,
     proxy,
     search,
+    serve,
     snapshots,
     transfers,
 )
@@ -53,6 +56,8 @@ ROWS = {
     "search": Row(search.grep_and_glob, [*SANDYARD, PLAIN], rounds=3),
     "humaneval": Row(humaneval.all_problems, [LOCAL, BARE], rounds=3, warm_up=0, needs=humaneval.PROBLEMS),
     "batch": Row(batch.own_cpu, [LOCAL, RELEASE], rounds=3, warm_up=0),
+    "serve": Row(serve.command, [SERVE, LOCAL_SANDBOX, EMPTY_HANDLER], rounds=10, burst=10, warm_up=3),
+    "run_code": Row(serve.programs, [SERVE, LOCAL], rounds=5),
     "cli": Row(lifecycle.command_line, [LOCAL, DOCKER_CLI], rounds=15),
     "guest": Row(lifecycle.idle_guest, SANDYARD, rounds=2, warm_up=WARM_UP_STARTS),
     "proxy": Row(proxy.download, [*_FRESH, BARE], rounds=3, warm_up=0),

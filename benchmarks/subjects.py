@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from benchmarks import peers
+from benchmarks import peers, servers
 from benchmarks.baselines import BareShell, DockerCopy, PlainDocker
 from benchmarks.trials import Subject, shell
 from sandyard import Sandbox
@@ -20,6 +20,8 @@ DOCKER = Subject("Sandyard Docker", partial(DockerBackend, **_ON_DOCKER))
 LOCAL_SANDBOX = Subject(LOCAL.name, partial(Sandbox.start, provider="local"))
 SERVER_OFF = Subject("Sandyard, server off", partial(Sandbox.start, **_NO_FORK_SERVER))
 RELEASE = Subject(f"release {RELEASE_COMMIT}", LocalBackend)  # Its trial runs it with that commit's package.
+SERVE = Subject("Sandyard serve", servers.sandyard_serve)
+EMPTY_HANDLER = Subject("empty handler", servers.empty_handler)
 BARE = Subject("no sandbox", BareShell)
 PLAIN = Subject("plain Docker", partial(PlainDocker, IMAGE))
 DOCKER_CLI = Subject("docker CLI", partial(DockerCopy, IMAGE))
@@ -33,6 +35,7 @@ PEERS = (*DOCKER_PEERS, SANDLOCK)
 CONFIGS: dict[str, dict[str, Any]] = {
     LOCAL.name: {"provider": "local"},
     SERVER_OFF.name: _NO_FORK_SERVER,
+    SERVE.name: {"provider": "local"},
     DOCKER.name: {"provider": "docker", **_ON_DOCKER},
 }
 

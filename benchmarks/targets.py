@@ -4,7 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks.figures import MB, Figure, Results
-from benchmarks.subjects import BARE, DOCKER, DOCKER_CLI, LOCAL, PLAIN, RELEASE, SANDLOCK, SANDYARD
+from benchmarks.subjects import (
+    BARE,
+    DOCKER,
+    DOCKER_CLI,
+    EMPTY_HANDLER,
+    LOCAL,
+    PLAIN,
+    RELEASE,
+    SANDLOCK,
+    SANDYARD,
+    SERVE,
+)
 from benchmarks.trials import Subject
 
 
@@ -14,6 +25,7 @@ class Target:
 
     If `of` names another subject or figure, the limit is `most` times its median. Otherwise the limit is `most`.
     `aim` is a stricter limit to work towards, in the same unit. It is shown, but a run that exceeds it still passes.
+    `plus` names a subject whose median is added to the limit, as a cost that is not Sandyard's.
     """
 
     figure: Figure
@@ -22,6 +34,7 @@ class Target:
     subjects: Sequence[Subject] = SANDYARD
     statistic: str = "median"
     aim: float | None = None
+    plus: Subject | None = None
 
 
 TARGETS = [
@@ -50,6 +63,8 @@ TARGETS = [
     Target(Figure.HUMANEVAL_GRADED, 2, aim=1.2, of=BARE, subjects=[LOCAL]),
     Target(Figure.TASK_CPU, 1 / 4, of=RELEASE, subjects=[LOCAL]),
     Target(Figure.TASK_CPU, 1 / 500, subjects=[LOCAL]),
+    Target(Figure.LOGIN_SHELL, 5, of=LOCAL, plus=EMPTY_HANDLER, subjects=[SERVE]),
+    Target(Figure.PROGRAMS, 2, of=LOCAL, subjects=[SERVE]),
     Target(Figure.CLI, 0.6, aim=0.4, of=DOCKER_CLI, subjects=[LOCAL]),
     Target(Figure.GUEST_MEMORY, 15 * MB, statistic="p99"),
     Target(Figure.PROXY_MEMORY, 10 * MB, statistic="p99"),
@@ -78,6 +93,8 @@ def judge(results: Results) -> Iterator[Verdict]:
 
 def _reached(target: Target, subject: Subject, results: Results) -> float | None:
     value = getattr(results[target.figure][subject.name], target.statistic)
+    if target.plus:
+        value -= results[target.figure][target.plus.name].median
     if target.of is None:
         return value
     figure, other = (target.of, subject) if isinstance(target.of, Figure) else (target.figure, target.of)

@@ -1,6 +1,8 @@
 """Runs many commands and many sandboxes, cancelling some at random, and checks that nothing is left over.
 
-Usage: python tests/soak.py [--commands N] [--cycles N] [PROVIDER...]
+Usage: python tests/soak.py [--commands N] [--cycles N] [--sandboxes N] [--requests N] [PROVIDER...]
+
+In place of a provider, `server` soaks `sandyard serve` on `local`, with --sandboxes and --requests.
 """
 
 import argparse
@@ -12,6 +14,8 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from soak_server import soak_server
 
 from sandyard import Config, Sandbox
 from sandyard.sandboxes.concurrency import background
@@ -93,7 +97,11 @@ def soak(provider, commands, cycles):
     before = census(config)
     work(commands, cycles)
     after = census(config)
-    print(f"{provider}: {commands} commands, {cycles} sandboxes")
+    return f"{provider}: {commands} commands, {cycles} sandboxes", before, after
+
+
+def report(title, before, after):
+    print(title)
     leaks = [name for name in before if after[name] - before[name] > (MEMORY_TOLERANCE if name == "memory" else 0)]
     for name in before:
         print(f"  {name:12}{before[name]:>12}{after[name]:>12}  {'LEAK' if name in leaks else ''}")
@@ -102,9 +110,16 @@ def soak(provider, commands, cycles):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("providers", nargs="*", default=["local", "docker"])
+    parser.add_argument("providers", nargs="*", default=["local", "docker", "server"])
     parser.add_argument("--commands", type=int, default=20_000)
     parser.add_argument("--cycles", type=int, default=500)
+    parser.add_argument("--sandboxes", type=int, default=200)
+    parser.add_argument("--requests", type=int, default=20_000)
     arguments = parser.parse_args()
-    outcomes = [soak(provider, arguments.commands, arguments.cycles) for provider in arguments.providers]
+    outcomes = [
+        report(*soak_server(arguments.sandboxes, arguments.requests))
+        if provider == "server"
+        else report(*soak(provider, arguments.commands, arguments.cycles))
+        for provider in arguments.providers
+    ]
     sys.exit(0 if all(outcomes) else 1)

@@ -13,7 +13,7 @@ from benchmarks import __main__ as command
 from benchmarks import chart, report
 from benchmarks.figures import MB, Figure, Samples, rounded
 from benchmarks.measure import Row, measure
-from benchmarks.subjects import BARE, DOCKER, LOCAL, PLAIN, RELEASE, SANDLOCK, SWE_REX
+from benchmarks.subjects import BARE, DOCKER, EMPTY_HANDLER, LOCAL, PLAIN, RELEASE, SANDLOCK, SERVE, SWE_REX
 from benchmarks.targets import judge
 from benchmarks.trials import Subject, batch, calls, timed
 
@@ -57,6 +57,18 @@ def test_a_batchs_cpu_is_held_to_the_release_and_to_a_rate():
     results = {Figure.TASK_CPU: taken({LOCAL: [0.0025], RELEASE: [0.02]})}
     assert outcomes(results) == [(LOCAL, 1 / 8, False), (LOCAL, 0.0025, True)]
     assert "2.50 ms, or 400 tasks a second" in report.verdict_table(judge(results))
+
+
+@pytest.mark.parametrize(("seconds", "reached", "is_missed"), [(3, 0, False), (13, 5, False), (14, 5.5, True)])
+def test_the_sdks_own_cost_is_not_held_against_the_server(seconds, reached, is_missed):
+    results = {Figure.LOGIN_SHELL: taken({SERVE: [seconds], LOCAL: [2], EMPTY_HANDLER: [3]})}
+    assert outcomes(results) == [(SERVE, reached, is_missed)]
+    assert "after subtracting empty handler" in report.verdict_table(judge(results))
+
+
+@pytest.mark.parametrize(("seconds", "is_missed"), [(2, False), (2.1, True)])
+def test_run_code_is_held_to_half_of_a_batchs_rate(seconds, is_missed):
+    assert outcomes({Figure.PROGRAMS: taken({SERVE: [seconds], LOCAL: [1]})}) == [(SERVE, seconds, is_missed)]
 
 
 def test_a_checkout_without_the_release_leaves_it_out(monkeypatch, capsys):
