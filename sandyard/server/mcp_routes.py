@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 
@@ -14,7 +14,11 @@ from sandyard.server.errors import Refusal
 if TYPE_CHECKING:
     from sandyard.server.mcp_http.service import Service
 
-_JSON_RPC = {"requestBody": {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}}
+_JSON = {"content": {"application/json": {"schema": {"type": "object"}}}}
+_REPLIES: dict[int | str, dict[str, Any]] = {
+    202: {"description": "The message needs no answer."},
+    "4XX": {"description": "An error of JSON-RPC, or the server's own.", **_JSON},
+}
 
 
 @asynccontextmanager
@@ -44,7 +48,7 @@ async def _service(request: Request, context: ServerContext) -> "Service":
     return service
 
 
-@router.post("/mcp", openapi_extra=_JSON_RPC, responses={202: {"description": "The message needs no answer."}})
+@router.post("/mcp", openapi_extra={"requestBody": {"required": True, **_JSON}}, responses=_REPLIES)
 async def send_mcp_message(
     request: Request,
     key: AnyKey,
