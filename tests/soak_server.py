@@ -22,7 +22,7 @@ from sandyard.server.listener import IDLE_SECONDS as CONNECTION_SECONDS
 LANES = 8
 WARM_UP_REQUESTS = 1000
 _PR_SET_CHILD_SUBREAPER = 36
-_KEPT_ON_PURPOSE = ("audit",)  # The log has a size limit of its own.
+_KEPT_ON_PURPOSE = ("audit", "locks")  # The log is rotated, and names are hashed into a fixed set of lock files.
 
 
 class Traffic:
@@ -136,7 +136,7 @@ def census(server, others):
         "threads": len(os.listdir(f"/proc/{pid}/task")),
         "processes": len(set(descendants(os.getpid())) - others),
         "cgroups": sum(f"_{pid}_" in folder for folder, _, _ in os.walk("/sys/fs/cgroup")),
-        "state files": sum(not file.parts[0].startswith(_KEPT_ON_PURPOSE) for file in files),
+        "state files": sum(file.parts[0] not in _KEPT_ON_PURPOSE for file in files),
         "memory": int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
     }
 
