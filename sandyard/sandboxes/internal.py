@@ -5,7 +5,10 @@ gives one operation, not the whole session. Await the async ones on the backgrou
 """
 
 import asyncio
-from collections.abc import Callable
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING
 
 from sandyard.sandboxes.channel.file_calls import Remote
 from sandyard.sandboxes.concurrency.background import on_loop
@@ -18,6 +21,11 @@ from sandyard.sandboxes.session.python.calls import run_python
 from sandyard.sandboxes.session.usage import measure
 from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.state.audit import AuditLog
+
+if TYPE_CHECKING:  # Only the server uses these, so the functions import them when they are called.
+    from sandyard.sandboxes.session.details import Details
+    from sandyard.sandboxes.session.pieces import FileReader
+    from sandyard.sandboxes.session.watches import Watch
 
 
 async def run_merged(
@@ -112,3 +120,51 @@ async def usage_without_disk(box: Sandbox) -> Usage:
 def attach_address(box: Sandbox) -> object:
     """Return where a named sandbox's guest accepts connections: a socket's address, or an inherited descriptor."""
     return box._session.instance.guest_settings["listen"]
+
+
+@on_loop
+async def describe(box: Sandbox, path: str, depth: int, user: str | None, prefix: str) -> list["Details"]:
+    """Describe an absolute path, or with a `depth` what is under it, with the extended attributes under `prefix`."""
+    from sandyard.sandboxes.session import details
+
+    return await details.describe(box._session, path, depth, user, prefix)
+
+
+def file_reader(box: Sandbox, path: str, user: str | None) -> "FileReader":
+    from sandyard.sandboxes.session import pieces
+
+    return pieces.FileReader(box._session, path, user)
+
+
+@on_loop
+async def write_pieces(
+    box: Sandbox,
+    path: str,
+    next_piece: Callable[[], Awaitable[bytes]],
+    user: str | None,
+    prefix: str,
+    attributes: Mapping[str, str],
+) -> None:
+    """Write a file piece by piece, and replace those of its extended attributes that have `prefix`."""
+    from sandyard.sandboxes.session import pieces
+
+    await pieces.write_file(box._session, path, next_piece, user, prefix, attributes)
+
+
+def watch(box: Sandbox, path: str, recursive: bool, user: str | None, prefix: str | None) -> "Watch":
+    """Return a watch on a folder, which the caller must start and close."""
+    from sandyard.sandboxes.session import watches
+
+    return watches.Watch(box._session, path, recursive, user, prefix)
+
+
+def connection(box: Sandbox, port: int) -> AbstractAsyncContextManager[socket.socket]:
+    """Return a context manager, for any event loop, that gives a socket connected to a port in the sandbox."""
+    from sandyard.sandboxes.session import ports
+
+    return ports.connection(box._session, port)
+
+
+def shares_host_network(box: Sandbox) -> bool:
+    """Return whether the sandbox's ports are the host's own."""
+    return box._session.instance.shares_host_network

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 
 from sandyard.sandboxes.shared import frames
-from sandyard.sandboxes.shared.fast_imports import SimpleQueue, start_new_thread, suppress
+from sandyard.sandboxes.shared.fast_imports import SimpleQueue, partial, start_new_thread, suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandyard.sandboxes.guest.channel.connection import Call
+    from sandyard.sandboxes.guest.event_loop import Callback
     from sandyard.sandboxes.guest.limits.monitor import Limits
     from sandyard.sandboxes.guest.system.root_setup import RootSetup
     from sandyard.sandboxes.shared.file_operations import Files
@@ -26,13 +27,17 @@ class Workers:
     def __init__(self, root_setup: RootSetup, mounts: list[str], limits: Limits) -> None:
         self._root_setup, self._mounts, self._limits = root_setup, mounts, limits
         self._loaded: tuple[Tree, Files] | None = None
-        self._calls: SimpleQueue[tuple[Call, Tree, Files]] = SimpleQueue()
+        self._jobs: SimpleQueue[Callback] = SimpleQueue()
         for _ in range(frames.FILE_WORKERS):
             start_new_thread(self._work, ())
 
     def take(self, call: Call) -> None:
         self._loaded = self._loaded or self._load()
-        self._calls.put((call, *self._loaded))
+        self.submit(partial(self._answer, call, *self._loaded))
+
+    def submit(self, job: Callback) -> None:
+        """Run a function, which must not raise, on one of the threads."""
+        self._jobs.put(job)
 
     def _load(self) -> tuple[Tree, Files]:
         from sandyard.sandboxes.shared.file_operations import Files
@@ -49,14 +54,16 @@ class Workers:
 
     def _work(self) -> None:
         while True:
-            call, tree, files = self._calls.get()
-            try:
-                call.check()
-                with self._root_setup.acting_as(self._root_setup.account(call.arguments.pop("user", None))):
-                    result = self._serve(call, tree, files)
-                call.reply(result)
-            except Exception as error:
-                call.fail(error)
+            self._jobs.get()()
+
+    def _answer(self, call: Call, tree: Tree, files: Files) -> None:
+        try:
+            call.check()
+            with self._root_setup.acting_as(self._root_setup.account(call.arguments.pop("user", None))):
+                result = self._serve(call, tree, files)
+            call.reply(result)
+        except Exception as error:
+            call.fail(error)
 
     def _serve(self, call: Call, tree: Tree, files: Files) -> object:
         if call.operation in ("save", "restore"):
@@ -65,4 +72,14 @@ class Workers:
             return getattr(snapshot, call.operation)(call, tree, self._root_setup, **call.arguments)
         if call.operation == "fill_layer" and self._root_setup.fill_layer:
             return self._root_setup.fill_layer(call, **call.arguments)
+        if call.operation == "describe":
+            from sandyard.sandboxes.guest.system.details import describe
+
+            describe(call, tree, **call.arguments)
+            return None
+        if call.operation == "take_changes":
+            from sandyard.sandboxes.guest.system.watches import take_changes
+
+            take_changes(call, **call.arguments)
+            return None
         return getattr(files, call.operation)(call, **call.arguments)

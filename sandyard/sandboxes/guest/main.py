@@ -95,6 +95,7 @@ class Guest:
         reaper = Reaper(self.loop)
         self._limits = Limits(self.loop, reaper, root_setup, settings)
         self.context = CommandContext(self.loop, reaper, self._limits, root_setup)
+        self._root_setup, self._workers = root_setup, Workers(root_setup, self._mounts, self._limits)
         self._stays = False
         self._python: Sessions | None = None
         self._immediate: dict[str, Callable[..., object]] = {
@@ -116,10 +117,11 @@ class Guest:
             "run_task": self._run_task,
             "accept": lambda call: self._proxy_port.offer(call),
             "connect": self._connect,
+            "watch": self._watch,
             "usage": self.context.report_usage,
             **dict.fromkeys(("python", "python_call", "python_reset"), self._run_python),
             **dict.fromkeys(self._immediate, self._reply_now),
-            **dict.fromkeys(protocol.FILE_OPERATIONS, Workers(root_setup, self._mounts, self._limits).take),
+            **dict.fromkeys((*protocol.FILE_OPERATIONS, "describe", "take_changes"), self._workers.take),
         }
         self._limits.finish_setup()
         if settings["ttl"] is not None:
@@ -154,6 +156,11 @@ class Guest:
         from sandyard.sandboxes.guest.channel.tunnels import connect
 
         connect(self.loop, call)
+
+    def _watch(self, call: Call) -> None:
+        from sandyard.sandboxes.guest.system.watches import Watch
+
+        Watch(self.loop, self._root_setup, self._workers.submit, call).start()
 
     def _run_task(self, call: Call) -> None:
         from sandyard.sandboxes.guest.commands.task_command import TaskCommand

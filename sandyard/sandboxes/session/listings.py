@@ -34,7 +34,7 @@ async def describe(session: Session, path: str, follow: bool, user: Mapping[str,
     arguments = {"path": path, "follow": follow, **user}
     entries = await _fetch(session, "stat", arguments, _ENTRY, lambda record: _entry(_tidy(path), record))
     if len(entries) != 1:
-        raise _malformed()
+        raise malformed()
     return entries[0]
 
 
@@ -81,7 +81,7 @@ async def _fetch(
         data, position, results = collector.content(), 0, list[T]()
         while position < len(data):
             if not (record := shape.match(data, position)):
-                raise _malformed()
+                raise malformed()
             if len(results) == MAX_ENTRIES:
                 raise too_many()
             results.append(build(record))
@@ -109,9 +109,9 @@ def _tidy(path: str) -> str:
 def _join(folder: str, relative: bytes) -> str:
     """Join a folder and a path from the guest, which must not lead out of that folder."""
     if _BAD_SEGMENT.search(relative):
-        raise _malformed()
+        raise malformed()
     return posixpath.join(folder, relative.decode(errors="surrogateescape"))
 
 
-def _malformed() -> OSError:
+def malformed() -> OSError:
     return failure(errno.EIO, "The sandbox sent a malformed listing")

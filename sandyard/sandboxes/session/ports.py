@@ -1,9 +1,10 @@
-"""Forwards ports on the host's loopback interface to ports in a sandbox."""
+"""Connects to ports in a sandbox, and forwards ports on the host's loopback interface to them."""
 
 import asyncio
 import os
 import socket
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from sandyard.sandboxes.concurrency import background, socket_stream
 from sandyard.sandboxes.errors import ConfigError, SandyardError
@@ -19,6 +20,40 @@ def checked_port(name: str, port: object) -> int:
     if isinstance(port, bool) or not isinstance(port, int) or not 0 < port < 1 << 16:
         raise ConfigError(f"{name}: {port!r:.80} must be a whole number from 1 to 65535")
     return port
+
+
+@asynccontextmanager
+async def connection(session: Session, port: int) -> AsyncIterator[socket.socket]:
+    """Yield a socket that is connected to a port in the sandbox, with no listener on the host. Use it on any loop.
+
+    Raises `ConnectionRefusedError` if nothing listens on that port. The connection is cut when the block ends.
+    """
+    loop, connected = asyncio.get_running_loop(), asyncio.Event()
+    ours, theirs = socket.socketpair()
+
+    def take_socket() -> socket.socket:
+        loop.call_soon_threadsafe(connected.set)
+        return theirs.dup()
+
+    async def carry() -> None:
+        with theirs:
+            await Tunnel(session.channel, take_socket).carry("connect", {"port": port})
+
+    with ours:
+        carrying = asyncio.create_task(background.arun(carry()))
+        carrying.add_done_callback(lambda _: connected.set())
+        try:
+            await connected.wait()
+            if carrying.done():
+                try:
+                    carrying.result()
+                except OSError as error:  # The guest's error numbers are Linux's, which the host's may not be.
+                    raise ConnectionRefusedError(*error.args) from None
+            yield ours
+        finally:
+            carrying.cancel()
+            await asyncio.gather(carrying, return_exceptions=True)
+            theirs.close()
 
 
 class Forwarder:

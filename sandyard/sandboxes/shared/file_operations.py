@@ -53,6 +53,30 @@ class Files:
         with self._tree.locate(path, create=True) as location:
             self._write(stream, location, iter(stream.read, b""))
 
+    def get_piece(self, stream: Stream, file: str, offset: int, size: int, identity: str | None) -> tuple[str, int]:
+        """Send a piece of a file, and return the file's identity and size."""
+        from sandyard.sandboxes.shared.files import pieces
+
+        with self._tree.locate(file) as location:
+            data, identity, total = pieces.read(location, offset, size, identity)
+        stream.write(data)
+        return identity, total
+
+    def put_piece(
+        self, stream: Stream, file: str, offset: int, identity: str | None, prefix: str, attributes: dict[str, str]
+    ) -> str:
+        """Write a piece of a file, and return the file's identity. The first piece is the one that has none."""
+        from sandyard.sandboxes.shared.files import pieces
+
+        with self._tree.locate(file, create=identity is None) as location:
+            content = self._admit(location, iter(stream.read, b""))
+            if identity is None:
+                identity = pieces.write_first(self._tree, location, content, stream.check, prefix, attributes)
+            else:
+                pieces.write_next(location, content, offset, identity)
+            _drop_bytecode(location)
+        return identity
+
     def read(self, stream: Stream, path: str, offset: int, limit: int, binary: bool) -> dict[str, Any]:
         """Send a page of a text file, or the whole of a small binary one."""
         deadline = time.monotonic() + _SEEK_SECONDS

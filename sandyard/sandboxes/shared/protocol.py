@@ -17,11 +17,13 @@ ADDED_IN.update(run_task=2, fill_layer=2)
 
 _EVERYDAY_FILE_OPERATIONS = ("stat", "list_folder", "find_paths", "find_lines", "make_folder", "move", "remove")
 ADDED_IN.update(dict.fromkeys(_EVERYDAY_FILE_OPERATIONS, 2))
+ADDED_IN.update(get_piece=2, put_piece=2, describe=2, watch=2, take_changes=2)
 
-# The operations that the guest runs in its file worker threads.
+# The operations that the guest runs in its file worker threads, apart from `describe` and `take_changes`.
 FILE_OPERATIONS = (
     *("get", "put", "read", "edit", "delete", "ls", "glob", "grep", "fingerprint", "changeable", "pack", "unpack"),
     *_EVERYDAY_FILE_OPERATIONS,
+    *("get_piece", "put_piece"),
     *("sync_list", "sync_pack", "sync_apply"),
     *("save", "restore", "fill_layer"),
 )
@@ -42,6 +44,12 @@ USER_REFUSAL_PREFIX = "user: "
 # How many Python sessions a sandbox can have. The guest refuses one more with this error number, Linux's EDQUOT.
 MAX_PYTHON_SESSIONS = 32
 TOO_MANY_SESSIONS = 122
+
+# The most that one `describe` or `take_changes` call may send, in entries and in bytes.
+MAX_DETAILS, MAX_DETAILS_SIZE = 50_000, 16 << 20
+# The limits of one `watch` call. Past either, or one of the kernel's, it fails with this error number, Linux's ENOBUFS.
+MAX_WATCHED_FOLDERS, MAX_UNREAD_CHANGES = 20_000, 10_000
+WATCH_LIMIT = 105
 
 # The timeout of `run_task` does not count waiting for a CPU. The command still ends after this many times its timeout,
 # or one that gave itself the lowest priority could wait for ever.

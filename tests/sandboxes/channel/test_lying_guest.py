@@ -12,6 +12,7 @@ import pytest
 
 from sandyard import Config, Sandbox, SandboxLostError, SandyardError
 from sandyard.backends import SandboxBackend
+from sandyard.sandboxes import internal
 from sandyard.sandboxes.channel import channel
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.providers.base import Instance
@@ -494,3 +495,56 @@ def test_python_answer_is_held_to_its_limits(connect):
     assert len(python_result(connect, b"=1", PNG, *[b'D{"image/png":null,"text/plain":null}'] * 9).displays) == 1
     long = python_result(connect, b"", b'E{"name":"E","value":"%s","traceback":""}' % (b"x" * 1_000_000))
     assert len(long.exception.value) < contract.MAX_EXCEPTION_TEXT + 100
+
+
+DETAILS = {"path": "/a", "mode": 0o100644, "size": 1, "modified": 1.5, "owner": "me", "group": "us"}
+DETAILS |= {"target": None, "target_mode": None, "attributes": {}}
+
+
+def details_line(**changes):
+    return json.dumps(DETAILS | changes).encode() + b"\n"
+
+
+BAD_DETAILS = {
+    "no entry": [],
+    "two entries": [details_line() * 2],
+    "not JSON": [b"{\n"],
+    "negative size": [details_line(size=-1)],
+    "huge mode": [details_line(mode=1 << 40)],
+    "no time": [details_line(modified=float("nan"))],
+    "lone surrogate": [details_line(path="\ud800")],
+    "attribute that is not text": [details_line(attributes={"a": []})],
+    "long line": [b" " * frames.MAX_CHUNK] * 2 + [details_line()],
+}
+
+
+@pytest.mark.parametrize("chunks", BAD_DETAILS.values(), ids=BAD_DETAILS)
+async def test_malformed_details_are_refused(connect, chunks):
+    honest = connect(MockGuest(saying((DATA, details_line()), (REPLY, b"null"))))
+    assert (await internal.describe(honest, "/a", 0, None, "user."))[0].owner == "me"
+    box = connect(MockGuest(saying(*((DATA, chunk) for chunk in chunks), (REPLY, b"null"))))
+    with pytest.raises(OSError, match=r"malformed listing|too long"):
+        await internal.describe(box, "/a", 0, None, "user.")
+
+
+async def test_endless_details_and_pieces_are_refused(connect):
+    with pytest.raises(OSError, match="limit"):
+        await internal.describe(connect(MockGuest(streaming(itertools.repeat(CHUNK)))), "/", 1, None, "user.")
+    with pytest.raises(OSError, match="limit"):
+        await internal.file_reader(connect(MockGuest(streaming(itertools.repeat(CHUNK)))), "/a", None).read()
+
+
+@pytest.mark.parametrize("reply", [b"null", b'["1:1",-1]', b'"%s"' % (b"1" * 100)])
+async def test_malformed_reply_to_a_piece_ends_the_sandbox(connect, reply):
+    reading, writing = (MockGuest(saying((REPLY, reply))) for _ in range(2))
+    await assert_lost(reading, internal.file_reader(connect(reading), "/a", None).read(), "malformed")
+    work = internal.write_pieces(connect(writing), "/a", lambda: asyncio.sleep(0, b""), None, "user.", {})
+    await assert_lost(writing, work, "malformed")
+
+
+async def test_watch_that_ends_by_itself_or_invents_a_kind_of_change(connect):
+    with pytest.raises(OSError, match="stopped the watcher"):
+        await internal.watch(connect(MockGuest(saying((REPLY, b"null")))), "/", False, None, None).start()
+    guest = MockGuest(saying((DATA, b'{"kind":"explode","name":"a","details":null}\n'), (REPLY, b"null")))
+    with pytest.raises(OSError, match="malformed listing"):
+        await internal.watch(connect(guest), "/", False, None, None).take()

@@ -168,18 +168,19 @@ def remove_shared_memory(segment: int) -> None:
 
 def file_in_memory() -> int:
     """Create an anonymous in-memory file and return its descriptor. conda's Python lacks `os.memfd_create`."""
-    return _call(libc.memfd_create, b"sandyard", _MFD_CLOEXEC)
+    return call(libc.memfd_create, b"sandyard", _MFD_CLOEXEC)
 
 
 def system_call(name: str, *arguments: int | bytes) -> int:
-    return _call(libc.syscall, _numbers[name], *arguments)
+    return call(libc.syscall, _numbers[name], *arguments)
 
 
 def prctl(option: int, value: int) -> None:
-    _call(libc.prctl, option, value, 0, 0, 0)
+    call(libc.prctl, option, value, 0, 0, 0)
 
 
-def _call(function: ctypes._NamedFuncPointer, *arguments: int | bytes) -> int:
+def call(function: ctypes._NamedFuncPointer, *arguments: int | bytes) -> int:
+    """Call a function of `libc`, and raise `OSError` if it fails."""
     result: int = function(*(ctypes.c_ulong(value) if isinstance(value, int) else value for value in arguments))
     if result < 0:
         code = ctypes.get_errno()
