@@ -24,6 +24,7 @@ from sandyard.server.e2b import (
 )
 from sandyard.server.e2b.builds import routes as build_routes
 from sandyard.server.e2b.interpreter import routes as interpreter_routes
+from sandyard.server.e2b.ports import PortProxy
 from sandyard.server.e2b.table import SandboxTable
 from sandyard.server.operator import routes as operator_routes
 from sandyard.server.remote import routes as remote_routes
@@ -89,6 +90,7 @@ def build_app(context: Context) -> FastAPI:
         exception_handlers=dict.fromkeys(errors.EXPECTED, errors.error_reply),
     )
     app.state.context, app.state.table = context, table
+    app.add_middleware(PortProxy)  # The middleware that is added last runs first.
     app.add_middleware(Authentication, context=context, table=table)
     for router in _ROUTERS:
         app.include_router(router)

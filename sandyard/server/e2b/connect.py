@@ -105,10 +105,14 @@ async def next_or_keepalive(request: Request, queue: asyncio.Queue[Any], keepali
     if not queue.empty():
         return queue.get_nowait()
     try:
-        async with asyncio.timeout(_number(request, "keepalive-ping-interval") or _KEEPALIVE_SECONDS):
+        async with asyncio.timeout(keepalive_seconds(request)):
             return await queue.get()
     except TimeoutError:
         return keepalive
+
+
+def keepalive_seconds(request: Request) -> float:
+    return _number(request, "keepalive-ping-interval") or _KEEPALIVE_SECONDS
 
 
 def timeout(request: Request) -> float | None:

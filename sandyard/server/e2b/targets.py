@@ -11,6 +11,7 @@ from starlette.requests import HTTPConnection
 from sandyard.server import errors
 from sandyard.server.credentials import is_same_secret
 from sandyard.server.e2b import network
+from sandyard.server.e2b.records import SandboxRecord
 from sandyard.server.e2b.sandbox import E2BSandbox
 from sandyard.server.e2b.table import SandboxTable
 from sandyard.server.errors import Refusal
@@ -48,14 +49,23 @@ def find(request: HTTPConnection, table: SandboxTable) -> Target | None:
     return Target(sandbox, int(port))
 
 
+def is_named_by_host(request: HTTPConnection) -> bool:
+    """Return whether the request is for a subdomain of the sandbox's own, and not for the server's."""
+    return bool(_HOST.match(request.headers.get("host", "").lower()))
+
+
+def has_port_token(request: HTTPConnection, record: SandboxRecord) -> bool:
+    """Return whether the request carries one of the two tokens that open the sandbox's ports."""
+    tokens = {ACCESS_HEADER: record.access_token, TRAFFIC_HEADER: record.traffic_token}
+    return any(is_same_secret(request.headers.get(name), token) for name, token in tokens.items())
+
+
 def _has_token(request: HTTPConnection, table: SandboxTable, target: Target) -> bool:
     record = target.sandbox.record
-    if is_same_secret(request.headers.get(ACCESS_HEADER), record.access_token):
-        return True
     if target.port == ENVD_PORT:
-        return False
+        return is_same_secret(request.headers.get(ACCESS_HEADER), record.access_token)
     is_public = target.port != INTERPRETER_PORT and network.is_public(table.context.config, record)
-    return is_public or is_same_secret(request.headers.get(TRAFFIC_HEADER), record.traffic_token)
+    return is_public or has_port_token(request, record)
 
 
 def _signer(request: HTTPConnection, sandboxes: list[E2BSandbox]) -> E2BSandbox:
