@@ -12,7 +12,7 @@ from sandyard.sandboxes.guest.channel.connection import Connection
 from sandyard.sandboxes.guest.commands.command import Command
 from sandyard.sandboxes.guest.commands.context import CommandContext
 from sandyard.sandboxes.guest.event_loop import EventLoop
-from sandyard.sandboxes.guest.file_workers import Workers
+from sandyard.sandboxes.guest.file_workers.pool import Workers
 from sandyard.sandboxes.guest.limits.monitor import Limits
 from sandyard.sandboxes.guest.system import cpus, kernel, npm, system_files
 from sandyard.sandboxes.guest.system.processes import Reaper, end_sandbox, open_proc
@@ -158,7 +158,7 @@ class Guest:
         connect(self.loop, call)
 
     def _watch(self, call: Call) -> None:
-        from sandyard.sandboxes.guest.system.watches import Watch
+        from sandyard.sandboxes.guest.file_workers.watches import Watch
 
         Watch(self.loop, self._root_setup, self._workers.submit, call).start()
 

@@ -1,4 +1,4 @@
-"""Asks a sandbox for full descriptions of its files, and checks what `guest/system/details.py` sends back."""
+"""Asks a sandbox for full descriptions of its files, and checks what `guest/file_workers/details.py` sends back."""
 
 import errno
 import io

@@ -1,4 +1,4 @@
-"""Watches a folder in a sandbox. `guest/system/watches.py` describes the calls."""
+"""Watches a folder in a sandbox. `guest/file_workers/watches.py` describes the calls."""
 
 import asyncio
 import errno

@@ -9,8 +9,8 @@ from __future__ import annotations
 import errno
 import os
 
-from sandyard.sandboxes.guest.system import details
-from sandyard.sandboxes.guest.system.folder_changes import FolderChanges
+from sandyard.sandboxes.guest.file_workers import details
+from sandyard.sandboxes.guest.file_workers.folder_changes import FolderChanges
 from sandyard.sandboxes.shared import frames
 from sandyard.sandboxes.shared.fast_imports import Lock, partial, suppress
 from sandyard.sandboxes.shared.files.safe_path import failure

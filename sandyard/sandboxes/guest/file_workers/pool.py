@@ -73,12 +73,12 @@ class Workers:
         if call.operation == "fill_layer" and self._root_setup.fill_layer:
             return self._root_setup.fill_layer(call, **call.arguments)
         if call.operation == "describe":
-            from sandyard.sandboxes.guest.system.details import describe
+            from sandyard.sandboxes.guest.file_workers.details import describe
 
             describe(call, tree, **call.arguments)
             return None
         if call.operation == "take_changes":
-            from sandyard.sandboxes.guest.system.watches import take_changes
+            from sandyard.sandboxes.guest.file_workers.watches import take_changes
 
             take_changes(call, **call.arguments)
             return None
