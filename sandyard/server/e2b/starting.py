@@ -1,19 +1,15 @@
 """Turns the record of an E2B sandbox into settings, and starts the sandbox."""
 
 import asyncio
-import time
 
 from sandyard.sandboxes import internal
-from sandyard.sandboxes.errors import SandyardError, SetupError
 from sandyard.sandboxes.sandbox import Sandbox
 from sandyard.sandboxes.settings.config import Config
 from sandyard.server import policy
-from sandyard.server.context import Context, log
+from sandyard.server.context import Context
 from sandyard.server.e2b import network
+from sandyard.server.e2b.default_packages import DefaultPackages
 from sandyard.server.e2b.records import DEFAULT_USER, Environment, SandboxRecord
-
-_INTERPRETER_PACKAGES = ["matplotlib", "numpy", "pandas", "pillow"]
-_RETRY_SECONDS = 600
 
 
 def config_of(config: Config, environment: Environment, owner: str) -> Config:
@@ -34,7 +30,7 @@ class Starter:
 
     def __init__(self, context: Context) -> None:
         self._config = context.config
-        self._lacks_packages_until = 0.0
+        self._packages = DefaultPackages(context)
 
     async def settings(self, record: SandboxRecord) -> Config:
         return await asyncio.to_thread(
@@ -42,16 +38,8 @@ class Starter:
         )
 
     async def start(self, name: str, config: Config, environment: Environment) -> Sandbox:
-        """Start a sandbox. The default interpreter template starts without its packages if they cannot be had."""
+        """Start a sandbox. One of the default interpreter template gets those of its packages that can be had."""
         is_default = environment.base == policy.INTERPRETER and policy.INTERPRETER not in config.server.templates
-        if not is_default or environment.snapshot or time.monotonic() < self._lacks_packages_until:
-            return await Sandbox.astart(config, name=name, snapshot=environment.snapshot)
-        try:
-            return await Sandbox.astart(internal.with_inline_packages(config, _INTERPRETER_PACKAGES), name=name)
-        except SetupError:
-            raise
-        except SandyardError as error:
-            box = await Sandbox.astart(config, name=name)  # If the packages were not the cause, this fails too.
-            self._lacks_packages_until = time.monotonic() + _RETRY_SECONDS
-            log.warning("The template %s runs without its packages. %s", policy.INTERPRETER, error)
-            return box
+        if is_default and not (environment.snapshot or environment.image):  # A snapshot brings its own packages.
+            config = internal.with_inline_packages(config, await self._packages.available(config))
+        return await Sandbox.astart(config, name=name, snapshot=environment.snapshot)

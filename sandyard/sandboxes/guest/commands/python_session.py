@@ -60,11 +60,13 @@ class Sessions:
             raise OSError(errno.EBUSY, "The Python session is busy")
         PythonCall(interpreter, self._context, call, program=program, **options).start()
 
-    def _reset(self, session: str) -> None:
-        interpreter = self._interpreters.pop(session, None)
-        if interpreter:
-            interpreter.was_reset = True
-            interpreter.end()
+    def _reset(self, session: str, others_than: list[str] | None = None) -> None:
+        """End one session, or with `others_than`, every other session whose name starts with `session`."""
+        for name in list(self._interpreters):
+            if name == session if others_than is None else name.startswith(session) and name not in others_than:
+                interpreter = self._interpreters.pop(name)
+                interpreter.was_reset = True
+                interpreter.end()
 
 
 class Interpreter:
@@ -102,10 +104,11 @@ class PythonCall(Command):
 
     The interpreter is sent new pipes for stdout and stderr, and an in-memory file. It reads the request from that file,
     and then writes its answer there. If it must first import the `preload` modules, it has `preload_timeout` for that,
-    and `timeout` starts afterwards, as does the count of CPU time.
+    and `timeout` starts afterwards, as does the count of CPU time. The interpreter keeps the `user` and `env` of the
+    call that started it.
     """
 
-    _shares_processes = _is_python = True
+    _shares_processes = True
 
     def __init__(
         self,
@@ -122,6 +125,7 @@ class PythonCall(Command):
     ) -> None:
         python = "python3" if which("python3", context.root_setup.environment) else "python"
         super().__init__(context, call, command=[python, "-u", "-c", _START], **options)
+        self._is_python = not self._account  # A spare interpreter cannot change its user.
         self._interpreter, self._program = interpreter, program
         self._interrupt, self._max_answer = interrupt, max_answer
         self._preload_timeout, self._code_timeout = preload_timeout, self._timeout
@@ -136,6 +140,10 @@ class PythonCall(Command):
         interpreter, descriptors = self._interpreter, [self._file.fileno(), *stdio[1:]]
         self._earlier = set(processes.pids())
         if interpreter.socket:
+            if self._account:  # Only their owner can reopen the pipes, as `> /dev/stderr` does.
+                for fd in stdio[1:]:
+                    with suppress(OSError):
+                        os.fchown(fd, self._account.uid, -1)
             self._start_measuring(interpreter.tag)  # A short call can be over as soon as it is sent.
             try:
                 interpreter.send(b"r", descriptors)

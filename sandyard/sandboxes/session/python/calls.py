@@ -6,7 +6,7 @@ import errno
 import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -63,10 +63,13 @@ async def run_python(
     name: str = DEFAULT_SESSION,
     on_output: Callable[[Chunk], object] | None = None,
     merge: bool = False,
+    extension: tuple[str, Mapping[str, Any]] | None = None,
+    process: Mapping[str, Any] | None = None,
 ) -> Result:
     """Run code in the Python session `name`, one call at a time. Call this on the background loop.
 
-    With `merge`, stderr and the text of each display are written to the same pipe as stdout.
+    With `merge`, stderr and the text of each display are written to the same pipe as stdout. `extension` and
+    `process` are for `extensions.py`.
     """
     if not isinstance(code, str):
         raise ConfigError(f"code: must be a string, not {type(code).__name__}")
@@ -78,12 +81,13 @@ async def run_python(
     max_value = min(limits.output, MAX_VALUE)
     connection = _connections.setdefault(session, _Connection())
     arguments = {
-        "request": json.dumps({"code": code, "max_value": max_value}),
+        "request": json.dumps({"code": code, "max_value": max_value} | ({"extension": extension} if extension else {})),
         "interrupt": INTERRUPT,
         "max_answer": MAX_ANSWER,
         **times,
         "keep": None if on_output else kept_in_guest(limits.output),
         "merge": merge,
+        **(process or {}),
     }
 
     async def take(stream: int, data: bytes) -> None:
@@ -133,11 +137,15 @@ async def run_python(
     return result
 
 
-async def reset_python(session: Session, name: str = DEFAULT_SESSION) -> None:
-    """End the Python session `name`, and the call that it is running, if any. Call this on the background loop."""
+async def reset_python(session: Session, name: str = DEFAULT_SESSION, others_than: list[str] | None = None) -> None:
+    """End the Python session `name`, and the call that it is running, if any. Call this on the background loop.
+
+    With `others_than`, end every other session whose name starts with `name`.
+    """
     _require_name(name)
+    arguments = {"session": name} | ({} if others_than is None else {"others_than": others_than})
     with session.busy(None):
-        await session.channel.call("python_reset", {"session": name}, NOTHING, reply_timeout=_GRACE_SECONDS)
+        await session.channel.call("python_reset", arguments, NOTHING, reply_timeout=_GRACE_SECONDS)
 
 
 def _require_name(name: str) -> None:

@@ -13,7 +13,7 @@ from .contract import JPEG, PLAIN, PNG, SIGNATURES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container
+    from collections.abc import Callable, Container
     from typing import Any
 
 # The methods with which an object describes itself to Jupyter.
@@ -26,6 +26,7 @@ _METHODS = {
     "image/svg+xml": "_repr_svg_",
     "application/json": "_repr_json_",
     "application/pdf": "_repr_pdf_",
+    "application/javascript": "_repr_javascript_",
 }
 _LEFT_OUT = (
     f"sandyard: %s was left out, since a call returns at most {contract.MAX_DISPLAYS} displays, {contract.MAX_IMAGES} "
@@ -43,6 +44,7 @@ class Displays:
     def begin(self, max_text: int, prints: bool) -> None:
         """Start a new call. With `prints`, the text of each display is also written to stdout."""
         self._max_text, self._prints = max_text, prints
+        self.more_forms: Callable[[Any], dict[str, Any]] = lambda _: {}  # An extension may replace this.
         self.value = ""
         self.pngs: list[bytes] = []
         self.parts: list[bytes] = []
@@ -103,8 +105,8 @@ class Displays:
     def _forms(self, value: Any) -> dict[str, Any]:
         figures = sys.modules.get("matplotlib.figure")
         if figures and isinstance(value, getattr(figures, "Figure", ())):
-            return {PNG: self._draw(value)}
-        forms: dict[str, Any] = {}
+            return {PNG: self._draw(value), **self.more_forms(value)}
+        forms = self.more_forms(value)
         for mime_type, name in _METHODS.items():
             if mime_type == JPEG and PNG in forms and self._has_room(len(forms[PNG])):
                 continue

@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-__all__ = ["HTML", "JSON", "SVG", "Image", "Latex", "Markdown", "Math", "clear_output", "display"]
+__all__ = ["HTML", "JSON", "SVG", "Image", "Javascript", "Latex", "Markdown", "Math", "clear_output", "display"]
 
 display = vars(builtins)["display"]
 
@@ -55,6 +55,10 @@ class Math(Latex):
 
 class SVG(_DisplayObject):
     _mime_type = "image/svg+xml"
+
+
+class Javascript(_DisplayObject):
+    _mime_type = "application/javascript"
 
 
 class JSON(_DisplayObject):

@@ -3,6 +3,9 @@
 Standard input is a Unix socket. For each call, the guest passes three file descriptors over it: a file, stdout and
 stderr. The file holds the request as JSON. This program overwrites it with the answer, which `contract` describes. It
 ends the call by sending the exit code as one byte on the socket.
+
+A request may bring an extension, which then runs the code. That is a script whose final expression is a class, and the
+keyword arguments for its `run` method. The class is given the `Interpreter`, and may use its public members.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ from .displays import Displays
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
 _INTERRUPTED = 130
 
@@ -33,10 +37,12 @@ class Interpreter:
         self._socket = socket.socket(fileno=os.dup(0))
         self._pid, self._folder = os.getpid(), os.getcwd()
         self._preload = preload
-        self._calls = 0
+        self.calls = 0
         self._is_interruptible = False
-        self._exception: dict[str, str] | None = None
-        self._displays = displays = Displays()
+        self.exception: dict[str, str] | None = None
+        self._extensions: dict[str, Any] = {}
+        self._prints_tracebacks = True
+        self.displays = displays = Displays()
         self._site = imports.SitePackages()
         adapters = {
             "matplotlib.pyplot": displays.adapt_pyplot,
@@ -69,40 +75,50 @@ class Interpreter:
                     file.write(contract.LENGTH.pack(len(part)) + part)
             self._socket.send(bytes([code & 0xFF]))
 
+    def evaluate(self, code: str) -> Any:
+        """Run the call's code, and return the value of its final expression."""
+        name = f"<call {self.calls}>"
+        code = evaluation.without_indent(code)
+        evaluation.remember(code, name)
+        return evaluation.evaluate(code, name, vars(self._main))
+
     def _answer(self) -> list[bytes]:
-        displays = self._displays
+        displays = self.displays
         parts = [displays.value.encode(errors="backslashreplace"), *displays.pngs, *displays.parts]
-        if self._exception:
-            parts.append(contract.EXCEPTION + json.dumps(self._exception, ensure_ascii=False).encode(errors="replace"))
+        if self.exception:
+            parts.append(contract.EXCEPTION + json.dumps(self.exception, ensure_ascii=False).encode(errors="replace"))
         return parts
 
-    def _call(self, code: str, max_value: int) -> int:
-        self._calls += 1
-        self._exception = None
+    def _call(self, code: str, max_value: int, extension: list[Any] | None = None) -> int:
+        self.calls += 1
+        self.exception, self._prints_tracebacks = None, not extension
         # A model's tool asks for one merged stream. The text of a display belongs there, in order with what is printed.
-        self._displays.begin(max_value, prints=os.path.sameopenfile(1, 2))
-        status = self._attempt(lambda: self._run(code))
+        self.displays.begin(max_value, prints=os.path.sameopenfile(1, 2))
+        status = self._attempt(lambda: self._run(code, extension))
         if os.getpid() == self._pid:
             if status != _INTERRUPTED:
-                drawing = self._attempt(self._displays.take_open_figures)
+                drawing = self._attempt(self.displays.take_open_figures)
                 status = status or drawing
-            self._attempt(self._displays.close_figures)
+            self._attempt(self.displays.close_figures)
         if os.getpid() != self._pid:  # The code forked, and this is the child.
             os._exit(status & 0xFF)
         with suppress(OSError):
             self._folder = os.getcwd()
         return status
 
-    def _run(self, code: str) -> None:
+    def _run(self, code: str, extension: list[Any] | None) -> None:
         self._catch_up()
         if self._preload:
             self._import_preload()
-        name = f"<call {self._calls}>"
-        code = evaluation.without_indent(code)
-        evaluation.remember(code, name)
-        value = evaluation.evaluate(code, name, vars(self._main))
+        if extension:
+            script, arguments = extension
+            if script not in self._extensions:
+                self._extensions[script] = evaluation.evaluate(script, "<sandyard>", {"__name__": __name__})(self)
+            value = self._extensions[script].run(code, **arguments)
+        else:
+            value = self.evaluate(code)
         if value is not None:
-            self._displays.take_final(value)
+            self.displays.take_final(value)
 
     def _catch_up(self) -> None:
         """Take in what commands have done since the last call: written modules, or replaced the current folder."""
@@ -144,8 +160,9 @@ class Interpreter:
             return 1
         except BaseException as error:
             report = tracebacks.describe(error)
-            streams.write(2, report)
-            self._exception = self._exception or tracebacks.summarize(error, report)
+            if self._prints_tracebacks or os.getpid() != self._pid:
+                streams.write(2, report)
+            self.exception = self.exception or tracebacks.summarize(error, report)
             return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         return 0
 
