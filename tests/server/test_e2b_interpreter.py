@@ -147,20 +147,20 @@ def test_contexts_have_their_own_variables_and_folder(sandbox):
 
 
 def test_what_cannot_be_run_is_refused(server, sandbox):
-    with pytest.raises(e2b.SandboxException, match=r"400 .*the language 'r'"):
+    with pytest.raises(e2b.SandboxException, match=r"^400.*the language 'r'"):
         sandbox.run_code("1", language="r")
-    with pytest.raises(e2b.SandboxException, match=r"400 .*the language 'java'"):
+    with pytest.raises(e2b.SandboxException, match=r"^400.*the language 'java'"):
         sandbox.create_code_context(language="java")
-    with pytest.raises(e2b.SandboxException, match=r"400 .*env_vars"):
+    with pytest.raises(e2b.SandboxException, match=r"^400.*env_vars"):
         sandbox.run_code("1", envs={"A=B": ""})
-    with pytest.raises(e2b.SandboxException, match="413 "):
+    with pytest.raises(e2b.SandboxException, match=r"^413"):
         sandbox.run_code("#" * (2 << 20))
     with server.client("") as client:
         for path, body in [("/contexts", {"cwd": "\udc80"}), ("/execute", {"code": "1", "context_id": "\ud800"})]:
             headers = {**headers_of(sandbox), "Content-Type": "application/json"}
             assert client.post(path, content=json.dumps(body), headers=headers).status_code in (400, 404)
     contexts = [sandbox.create_code_context() for _ in range(MAX_CONTEXTS)]
-    with pytest.raises(e2b.SandboxException, match="429 "):
+    with pytest.raises(e2b.SandboxException, match=r"^429"):
         sandbox.create_code_context()
     sandbox.remove_code_context(contexts[0])
     assert sandbox.run_code("1", context=sandbox.create_code_context()).text == "1"
@@ -234,5 +234,5 @@ def test_with_allow_root_code_runs_as_the_default_user(own_server, provider_fiel
     for language, code in [("python", "!{}"), ("python", "!{}"), ("bash", "{}")]:
         execution = sandbox.run_code(code.format("echo $(whoami) $HOME $(pwd) > /dev/stderr"), language=language)
         assert execution.logs.stderr == ["user /home/user /home/user\n"]
-    with pytest.raises(e2b.SandboxException, match=r"400 .*node is not on its PATH"):
+    with pytest.raises(e2b.SandboxException, match=r"^400.*node is not on its PATH"):
         sandbox.run_code("1", language="js")
