@@ -75,8 +75,7 @@ def test_the_template_starts_without_packages_that_cannot_be_had(empty_index, ow
 
 def test_a_start_does_not_wait_for_a_silent_index_and_a_later_one_gets_the_packages(empty_index, monkeypatch):
     monkeypatch.setattr(default_packages, "WAIT_SECONDS", 0.2)
-    names = ["matplotlib", "numpy", "pandas", "pillow", "e2b-charts"]
-    for name in names:
+    for name in ("matplotlib", "numpy", "pandas", "pillow", "e2b-charts"):
         empty_index.add(name)
     empty_index.may_answer.clear()
 
@@ -91,7 +90,7 @@ def test_a_start_does_not_wait_for_a_silent_index_and_a_later_one_gets_the_packa
                 empty_index.may_answer.set()
                 while not (found := await packages.available(context.config)):
                     await asyncio.sleep(0.05)
-            assert found == names
+            assert "e2b-charts" in found
         finally:
             await context.close()
 

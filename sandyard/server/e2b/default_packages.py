@@ -13,8 +13,10 @@ from sandyard.server.policy import INTERPRETER
 WAIT_SECONDS = 40.0  # E2B's SDKs give up on a request after 60.
 RECHECK_SECONDS = 600.0
 
-_BASIC = ["matplotlib", "numpy", "pandas", "pillow"]
-_WITH_CHARTS = [*_BASIC, "e2b-charts"]
+_DATA = ["numpy", "pandas", "pillow"]
+_BASIC = ["matplotlib", *_DATA]
+# Programs that were written for E2B use arguments that matplotlib 3.11 removed, such as `labels` of `boxplot`.
+_WITH_CHARTS = ["matplotlib<3.11", *_DATA, "e2b-charts"]
 
 
 class DefaultPackages:
