@@ -1,6 +1,7 @@
 """Authenticates every request before a route sees it, and before its body is read.
 
-A request that names a sandbox needs that sandbox's token. Any other needs a key, except `/health`.
+A request that names a sandbox needs that sandbox's token. The upload of a build's files needs a signed URL. Any other
+request needs a key, except `/health`.
 """
 
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from sandyard.server import credentials, errors
 from sandyard.server.bodies import LimitedBody
 from sandyard.server.context import Context
 from sandyard.server.e2b import targets
+from sandyard.server.e2b.builds import signed_urls
 from sandyard.server.e2b.table import SandboxTable
 from sandyard.server.errors import Refusal
 
@@ -20,7 +22,7 @@ _ASK_FOR_KEY = {"WWW-Authenticate": 'Basic realm="Sandyard: give the key as the 
 
 
 class Authentication:
-    """ASGI middleware that sets `request.state.key` or `request.state.target`, or else refuses the request."""
+    """ASGI middleware that sets `key`, `target` or `uploader` in `request.state`, or else refuses the request."""
 
     def __init__(self, app: ASGIApp, context: Context, table: SandboxTable) -> None:
         self._app, self._context, self._table = app, context, table
@@ -43,7 +45,7 @@ class Authentication:
 
     def _authenticate(self, request: HTTPConnection) -> str | None:
         """Return the name of the key that the request counts against, or `None` if it needs none."""
-        request.state.key = request.state.target = None
+        request.state.key = request.state.target = request.state.uploader = None
         if target := targets.find(request, self._table):
             if not self._context.keys.named(owner := target.sandbox.record.owner):
                 raise Refusal(401, "The key that this sandbox belongs to has been removed")
@@ -52,6 +54,11 @@ class Authentication:
         if request.scope["path"] == "/health":
             return None
         _refuse_other_sites(request)
+        if uploader := signed_urls.signer(request):
+            if not self._context.keys.named(uploader):
+                raise Refusal(401, "The key that this URL was made for has been removed")
+            request.state.uploader = uploader
+            return uploader
         if not (key := self._context.keys.find(credentials.api_key(request.headers))):
             raise Refusal(401, "This request needs a valid API key. `sandyard keys create` makes one", _ASK_FOR_KEY)
         request.state.key = key

@@ -12,16 +12,16 @@ from sandyard.server import policy
 from sandyard.server.context import Context
 from sandyard.server.e2b.messages import Message, as_datetime
 from sandyard.server.e2b.network import NetworkSettings
-from sandyard.server.e2b.records import SandboxRecord
+from sandyard.server.e2b.records import SandboxRecord, TemplateRecord
 from sandyard.server.errors import ErrorReply
 
 ENVD_VERSION = "0.6.4"  # The SDKs use the features of the version that they are told.
 
 Seconds = Annotated[int, Field(ge=0, lt=1 << 31)]
-_MIB = 1 << 20
+MIB = 1 << 20
 
 
-def _is_none(value: object) -> bool:
+def is_none(value: object) -> bool:
     return value is None
 
 
@@ -30,7 +30,7 @@ class Size(Message):
     memory_mb: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
 
     def limits(self) -> dict[str, float]:
-        given = {"cpus": self.cpu_count, "memory": self.memory_mb and self.memory_mb * _MIB}
+        given = {"cpus": self.cpu_count, "memory": self.memory_mb and self.memory_mb * MIB}
         return {name: value for name, value in given.items() if value}
 
 
@@ -102,8 +102,8 @@ class Described(Listed):
     domain: str
     allow_internet_access: bool | None
     lifecycle: Lifecycle
-    network: dict[str, Any] | None = Field(default=None, exclude_if=_is_none)
-    pause_mode: Literal["filesystem"] | None = Field(default=None, exclude_if=_is_none)
+    network: dict[str, Any] | None = Field(default=None, exclude_if=is_none)
+    pause_mode: Literal["filesystem"] | None = Field(default=None, exclude_if=is_none)
 
     @classmethod
     def of(cls, context: Context, record: SandboxRecord) -> Self:
@@ -116,8 +116,8 @@ class Described(Listed):
             started_at=as_datetime(record.created),
             end_at=as_datetime(record.ends),
             cpu_count=math.ceil(limits.cpus),
-            memory_mb=int(limits.memory // _MIB),
-            disk_size_mb=limits.disk // _MIB,
+            memory_mb=int(limits.memory // MIB),
+            disk_size_mb=limits.disk // MIB,
             metadata=record.metadata,
             paused_retention_seconds=retention,
             expires_at=as_datetime(record.ends + retention) if record.is_paused and retention is not None else None,
@@ -132,8 +132,8 @@ class Described(Listed):
 
 
 class ForkResult(Message):
-    sandbox: Described | None = Field(default=None, exclude_if=_is_none)
-    error: ErrorReply | None = Field(default=None, exclude_if=_is_none)
+    sandbox: Described | None = Field(default=None, exclude_if=is_none)
+    error: ErrorReply | None = Field(default=None, exclude_if=is_none)
 
 
 class Metric(Message):
@@ -148,7 +148,7 @@ class Metric(Message):
     disk_total: int
 
 
-def limits_of(context: Context, record: SandboxRecord) -> Limits:
+def limits_of(context: Context, record: SandboxRecord | TemplateRecord) -> Limits:
     template = context.settings.templates.get(record.environment.base)
     of_template = template.limits.model_dump(exclude_unset=True) if template else {}
     return context.config.limits.model_copy(update=of_template | record.environment.limits)

@@ -49,8 +49,8 @@ async def create_sandbox(
     changes = {"env": given.env | (wanted.env_vars or {}), "limits": given.limits | wanted.limits()}
     fields = {
         "owner": key.name,
-        "template": template.id,
-        "alias": template.alias,
+        "template": template.template_id,
+        "alias": template.name,
         "environment": given.model_copy(update=changes),
         "auto_pause": wanted.auto_pause,
         "auto_resume": bool(wanted.auto_resume and wanted.auto_resume.enabled),
@@ -60,7 +60,8 @@ async def create_sandbox(
         "network": wanted.network and wanted.network.model_dump(exclude_none=True),
         "idempotency_key": idempotency_key,
     }
-    return Described.of(context, (await table.create(lifetime(context, wanted.timeout), fields)).record)
+    with table.templates.using(given):
+        return Described.of(context, (await table.create(lifetime(context, wanted.timeout), fields)).record)
 
 
 @router.get("/v2/sandboxes", response_model=list[messages.Listed])

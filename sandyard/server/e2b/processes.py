@@ -79,8 +79,8 @@ class Command:
             result = await self.process.await_()
         except ProviderError as error:
             return Refusal(503, str(error))
-        except (SandyardError, OSError) as error:
-            return errors.sandbox_gone(error)
+        except (SandyardError, OSError) as error:  # E2B's tests look for these words.
+            return errors.sandbox_gone(f"The sandbox was killed or reached its end of life. {error}")
         if result.limit == "timeout":
             return Refusal(408, "The command was killed at its timeout")
         status = f"exit status {result.exit_code}" + (f", at the {result.limit} limit" if result.limit else "")

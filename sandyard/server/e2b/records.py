@@ -1,6 +1,8 @@
 """The stored records of E2B sandboxes and templates, from which a restarted server finds them again."""
 
+import math
 import secrets
+import uuid
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -34,6 +36,10 @@ class Environment(BaseModel):
     """Who runs a command that names no user, in place of the user of the operator's template."""
     workdir: str | None = None
     env: dict[str, str] = Field(default_factory=dict, repr=False)
+    start_command: str | None = None
+    """What runs in the background at every start and resume."""
+    ready_command: str | None = None
+    """What must succeed before a start is complete."""
 
 
 class Record(store.Stored):
@@ -72,14 +78,39 @@ class SandboxRecord(Record):
     """The network settings as the client sent them."""
     idempotency_key: str | None = None
 
+    @property
+    def deadline(self) -> float:
+        """When the server must next act on the sandbox: to kill it, to pause it, or to remove it while it is paused."""
+        retention = math.inf if self.paused_retention is None else self.paused_retention
+        return self.ends + (retention if self.is_paused else 0)
+
 
 class TemplateRecord(Record):
-    """A template that a client has made, by taking a snapshot of a sandbox."""
+    """One build of a client's template, or a snapshot that the client has taken of a sandbox."""
 
     FOLDER = "server-templates"
 
     names: tuple[str, ...]
+    """Each is `NAME:TAG`, with the same name."""
     environment: Environment
     """Its snapshot belongs to this record."""
     sandbox: str | None = None
-    """The sandbox that it is a snapshot of."""
+    """The sandbox that it is a snapshot of, or `None` if it was built."""
+
+    @property
+    def name(self) -> str | None:
+        return self.names[0].partition(":")[0] if self.names else None
+
+    @property
+    def tags(self) -> list[str]:
+        return [name.partition(":")[2] for name in self.names]
+
+    @property
+    def template_id(self) -> str:
+        """The id that all of a key's builds of one name share. A snapshot has its own."""
+        return self.id if self.sandbox or not self.owner else f"t{store.digest(self.owner, self.name)[:20]}"
+
+    @property
+    def build_id(self) -> str:
+        """The id in the form of a UUID, which the SDKs require of a build."""
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, self.id))

@@ -23,6 +23,7 @@ class Running:
         self._is_root = box.config.user == "root"
         self._default_user = environment.user or (None if self._is_root else box.config.user) or DEFAULT_USER
         self._workdir = environment.workdir or box.config.workdir
+        self._starts_at_home = self._is_root and not environment.workdir and self._workdir == f"/home/{DEFAULT_USER}"
         template = context.settings.templates.get(environment.base)
         has_own_timeout = template and "timeout" in template.limits.model_fields_set
         self.longest_timeout = policy.time_ceiling(box.config if has_own_timeout else context.config, "timeout")
@@ -55,5 +56,5 @@ class Running:
         name = (self._is_root and user) or self._default_user
         home = "/root" if name == "root" else f"/home/{name}"
         first, _, rest = (path or "").partition("/")
-        start = home if first == "~" or (self._is_root and self._workdir == f"/home/{DEFAULT_USER}") else self._workdir
+        start = home if first == "~" or self._starts_at_home else self._workdir
         return posixpath.normpath(posixpath.join(start, rest.lstrip("/") if first == "~" else path or ""))

@@ -6,26 +6,22 @@ The record is always saved before the files that it replaces are deleted, so a s
 import asyncio
 import functools
 import math
-import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from sandyard.sandboxes import internal
-from sandyard.sandboxes.environments import snapshots
 from sandyard.sandboxes.errors import ProviderError, SandboxLostError, SandyardError
-from sandyard.sandboxes.sandbox import Sandbox
 from sandyard.server import errors
 from sandyard.server.activity import Slot
 from sandyard.server.context import Context, log
+from sandyard.server.e2b.instance import Instance, extend
 from sandyard.server.e2b.records import Environment, SandboxRecord
 from sandyard.server.e2b.running import Running
+from sandyard.server.e2b.saved_files import delete_files, save_files
 from sandyard.server.e2b.starting import Starter
 from sandyard.server.errors import Refusal
 
 DEFAULT_SECONDS = 300
-# The server ends a sandbox on time. These are added to its own ttl, which applies if the server is not running.
-_SPARE_SECONDS, _SPARE_SECONDS_TO_PAUSE = 15, 3600
 _RETRY_SECONDS = 10
 
 
@@ -36,19 +32,21 @@ class E2BSandbox:
         self, context: Context, starter: Starter, record: SandboxRecord, on_gone: Callable[[str], object]
     ) -> None:
         self.record = record
-        self.slot: Slot | None = None
-        self._context, self._starter, self._on_gone = context, starter, on_gone
-        self._name = f"e2b-{record.id}"
-        self._running: Running | None = None
+        self._context, self._on_gone = context, on_gone
+        self._instance = Instance(context, starter, record.id, self._reconnect)
         self._lock, self._is_gone = asyncio.Lock(), False
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def slot(self) -> Slot | None:
+        return self._instance.slot
 
     async def create(self, seconds: float) -> None:
         async with self._lock:
             try:
                 self._take_slot()
                 await self._save()
-                await self._start(self.record.environment, seconds)
+                await self._start(self.record, seconds)
             except BaseException:
                 await self._remove(None)
                 raise
@@ -62,22 +60,22 @@ class E2BSandbox:
         async with self._lock:
             with suppress(SandyardError, Refusal):  # It is gone, or the next request tries to reach it again.
                 if self.record.is_paused:
-                    await internal.destroy(self._name, self._context.config)
+                    await self._instance.destroy()
                 else:
                     self._take_slot(is_new=False)
-                    await self._attach()
+                    await self._connection()
             self._set_timer()
 
     async def running(self) -> Running:
         """Return the connection to the sandbox, after resuming it if the client asked for that."""
-        if self._running and not self._lock.locked():
-            return self._running
+        if self._instance.running and not self._lock.locked():
+            return self._instance.running
         async with self._lock:
             if self._is_gone or (self.record.is_paused and not self.record.auto_resume):
                 raise errors.sandbox_gone()
             if self.record.is_paused:
                 await self._resume(min(DEFAULT_SECONDS, self._context.settings.max_ttl), {})
-            return self._running or await self._attach()
+            return await self._connection()
 
     async def connect(self, seconds: float, limits: dict[str, float]) -> bool:
         """Make the sandbox run for at least `seconds`, and return whether it had to be resumed."""
@@ -122,9 +120,7 @@ class E2BSandbox:
         """Close the connection, and leave the sandbox for the next server."""
         if self._timer:
             self._timer.cancel()
-        running, self._running = self._running, None
-        if running:
-            await running.box.aclose()
+        await self._instance.disconnect()
 
     def _require_present(self) -> None:
         if self._is_gone:
@@ -136,69 +132,43 @@ class E2BSandbox:
             raise Refusal(404, f"Sandbox {self.record.id} is paused. Connect to it first")
 
     def _take_slot(self, *, is_new: bool = True) -> None:
-        record = self.record
-        end = functools.partial(self.kill, "was ended by the operator")
-        slot = Slot(record.id, record.owner, "e2b", record.alias or record.template, end)
-        self.slot = self._context.activity.take(slot, is_new=is_new)
+        self._instance.take_slot(self.record, functools.partial(self.kill, "was ended by the operator"), is_new=is_new)
 
-    def _release_slot(self) -> None:
-        if self.slot:
-            self._context.activity.release(self.slot)
-            self.slot = None
-
-    async def _start(self, environment: Environment, seconds: float) -> None:
-        config = await self._starter.settings(self.record.model_copy(update={"environment": environment}))
-        box = await self._starter.start(self._name, config.merge(ttl=self._ttl_for(seconds)), environment)
-        try:
-            changes = {"snapshot": None, "is_root": config.user == "root"}
-            await self._save(
-                environment=environment.model_copy(update=changes), is_paused=False, ends=time.time() + seconds
-            )
-        except BaseException:
-            await box.adestroy()
-            raise
-        self._adopt(box)
+    async def _start(self, record: SandboxRecord, seconds: float) -> None:
+        environment = await self._instance.start(record, seconds)
+        await self._save(environment=environment, is_paused=False, ends=time.time() + seconds)
         self._note("started")
 
     async def _resume(self, seconds: float, limits: dict[str, float]) -> None:
         paused = self.record.environment
+        resized = paused.model_copy(update={"limits": paused.limits | limits})
         self._take_slot()
         try:
-            await internal.destroy(self._name, self._context.config)  # in case that failed when it was paused
-            await self._start(paused.model_copy(update={"limits": paused.limits | limits}), seconds)
+            await self._instance.destroy()  # in case that failed when it was paused
+            await self._start(self.record.model_copy(update={"environment": resized}), seconds)
         except BaseException:
-            self._release_slot()
+            self._instance.release_slot()
+            with suppress(SandyardError):
+                await self._instance.destroy()
             raise
         await delete_files(paused)
 
-    async def _attach(self) -> Running:
+    async def _connection(self) -> Running:
         try:
-            return self._adopt(await internal.attach(self._name, self._context.config))
+            return await self._instance.connection(self.record)
         except SandboxLostError as error:
             await self._remove("was found gone")
             raise errors.sandbox_gone(error) from None
 
-    def _adopt(self, box: Sandbox) -> Running:
-        internal.audit_log(box).show_variables()
-        self._running = running = Running(self._context, box, self.record.environment)
-        if self.slot:
-            self.slot.box = box
-        self._context.start_task(self._reconnect_after_loss(running))
-        return running
-
-    async def _reconnect_after_loss(self, running: Running) -> None:
-        await internal.wait_until_ended(running.box)
-        await asyncio.sleep(0.1)  # The provider notices a moment later that the sandbox has exited.
+    async def _reconnect(self, lost: Running) -> None:
         async with self._lock:
-            if self._running is running:
-                self._running = None
+            if self._instance.running is lost:
+                self._instance.running = None
                 with suppress(ProviderError, Refusal):
-                    await self._attach()
+                    await self._connection()
 
     async def _snapshot(self, purpose: str) -> Environment:
-        box = (self._running or await self._attach()).box
-        snapshot = await box.asnapshot(f"e2b-{purpose}-{self.record.id}-{secrets.token_hex(4)}")
-        return self.record.environment.model_copy(update={"snapshot": snapshot.id})
+        return await save_files((await self._connection()).box, self.record.environment, purpose, self.record.id)
 
     async def _pause(self) -> None:
         environment = await self._snapshot("pause")
@@ -207,18 +177,18 @@ class E2BSandbox:
         except SandyardError:
             await delete_files(environment)
             raise
-        self._release_slot()
+        self._instance.release_slot()
         self._note("was paused")
-        await self._destroy()
+        await self._instance.destroy()
 
     async def _remove(self, reason: str | None) -> None:
         try:
-            await self._destroy()
+            await self._instance.destroy()
         except SandyardError as error:  # It still ends at its ttl.
             log.warning("Sandbox %s could not be destroyed: %s", self.record.id, error)
         self._is_gone = True
         self._on_gone(self.record.id)
-        self._release_slot()
+        self._instance.release_slot()
         self._set_timer()
         await asyncio.to_thread(lambda: self.record.path.unlink(missing_ok=True))
         if self.record.is_paused:
@@ -226,18 +196,8 @@ class E2BSandbox:
         if reason:
             self._note(reason)
 
-    async def _destroy(self) -> None:
-        running, self._running = self._running, None
-        await internal.destroy(self._name, self._context.config)
-        if running:  # Closing it first would tell the commands' clients that the sandbox may still be running.
-            await running.box.aclose()
-
-    def _ttl_for(self, seconds: float) -> float:
-        return seconds + (_SPARE_SECONDS_TO_PAUSE if self.record.auto_pause else _SPARE_SECONDS)
-
     async def _end_in(self, seconds: float) -> None:
-        box = (self._running or await self._attach()).box
-        await box.aextend(self._ttl_for(seconds))
+        await extend(await self._connection(), self.record, seconds)
         await self._save(ends=time.time() + seconds)
 
     async def _save(self, **changes: object) -> None:
@@ -247,9 +207,7 @@ class E2BSandbox:
         self._set_timer()
 
     def _seconds_left(self) -> float:
-        record = self.record
-        retention = math.inf if record.paused_retention is None else record.paused_retention
-        return math.inf if self._is_gone else record.ends + (retention if record.is_paused else 0) - time.time()
+        return math.inf if self._is_gone else self.record.deadline - time.time()
 
     def _set_timer(self, at_least: float = 0) -> None:
         if self._timer:
@@ -274,8 +232,3 @@ class E2BSandbox:
 
     def _note(self, text: str) -> None:
         self._context.activity.record(self.record.owner, self.record.id, text)
-
-
-async def delete_files(environment: Environment) -> None:
-    if environment.snapshot:
-        await asyncio.to_thread(snapshots.delete, environment.snapshot)

@@ -5,7 +5,6 @@ import time
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from pydantic import Field
 
 from sandyard.server import errors
 from sandyard.server.dependencies import AnyKey
@@ -14,12 +13,10 @@ from sandyard.server.e2b.control_routes import lifetime
 from sandyard.server.e2b.dependencies import OwnSandbox, Table
 from sandyard.server.e2b.messages import Message, PageSize, PageToken, page
 from sandyard.server.e2b.records import TemplateRecord, new_id
-from sandyard.server.e2b.sandbox import delete_files
-from sandyard.server.e2b.templates import with_tag
+from sandyard.server.e2b.saved_files import delete_files
+from sandyard.server.e2b.templates import TemplateName, with_tag
 
 router = APIRouter(tags=["E2B: snapshots"])
-
-TemplateName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}(:[A-Za-z0-9_.-]{1,128})?$")]
 
 
 class NewSnapshot(Message):
@@ -69,12 +66,6 @@ async def list_snapshots(
 
     found = (each for each in table.templates.of(key.name) if each.sandbox and sandbox in (None, each.sandbox))
     return [_described(record) for record in page(filter(has_name, found), limit, token, reply)]
-
-
-@router.delete("/templates/{name}", status_code=204)
-async def delete_template(name: str, key: AnyKey, table: Table) -> None:
-    """Delete a snapshot or a template. Sandboxes that were started from it are not affected."""
-    await table.templates.delete(key.name, name)
 
 
 @router.post("/sandboxes/{id}/fork", status_code=201)

@@ -5,13 +5,14 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sandyard.sandboxes.state import store
 from sandyard.server import policy
 from sandyard.server.context import Context
-from sandyard.server.e2b.records import SandboxRecord, new_id
+from sandyard.server.e2b import saved_files
+from sandyard.server.e2b.records import SandboxRecord, TemplateRecord, new_id
 from sandyard.server.e2b.sandbox import E2BSandbox
 from sandyard.server.e2b.starting import Starter
 from sandyard.server.e2b.templates import TemplateStore
@@ -24,12 +25,13 @@ class SandboxTable:
     def __init__(self, context: Context) -> None:
         self.context, self.templates = context, TemplateStore(context)
         self.sandboxes: dict[str, E2BSandbox] = {}
-        self._starter = Starter(context)
+        self.starter = Starter(context)
         self._being_stored: Counter[str] = Counter()
 
     async def recover(self) -> None:
         """Find the sandboxes that an earlier server left."""
         found = await asyncio.to_thread(lambda: list(SandboxRecord.load_all(store.folder(SandboxRecord.FOLDER))))
+        await asyncio.to_thread(_delete_unrecorded_files)
         await asyncio.gather(*(self._add(record).recover() for _, record in found))
 
     async def disconnect(self) -> None:
@@ -75,6 +77,16 @@ class SandboxTable:
             )
 
     def _add(self, record: SandboxRecord) -> E2BSandbox:
-        sandbox = E2BSandbox(self.context, self._starter, record, on_gone=lambda id: self.sandboxes.pop(id, None))
+        sandbox = E2BSandbox(self.context, self.starter, record, on_gone=lambda id: self.sandboxes.pop(id, None))
         self.sandboxes[record.id] = sandbox
         return sandbox
+
+
+def _delete_unrecorded_files() -> None:
+    """Delete the snapshots that a killed server had taken but not recorded, or was about to delete."""
+    with suppress(store.StateError):  # A record that cannot be read may be the one that names a snapshot.
+        records = [
+            *map(SandboxRecord.load, store.folder(SandboxRecord.FOLDER).glob("*.json")),
+            *map(TemplateRecord.load, store.folder(TemplateRecord.FOLDER).glob("*.json")),
+        ]
+        saved_files.delete_all_but({record.environment.snapshot for record in records if record})
