@@ -18,6 +18,7 @@ from typing import Any
 import pytest
 from hypothesis import settings
 from servers import package_index
+from servers.sandyard_server import Server
 from stand_ins import model
 from stand_ins.control import StandIn
 
@@ -34,6 +35,8 @@ PROVIDERS: dict[str, dict[str, Any]] = {
     "podman": {"provider": "docker", "image": IMAGE},
     # `kubernetes_fields` adds the cluster.
     "kubernetes": {"provider": "kubernetes"},
+    # `remote_server` adds the address. The cases that kill an owner wait for `reconnect_timeout`.
+    "remote": {"provider": "remote", "providers": {"remote": {"reconnect_timeout": 2}}},
     # With the default lease, each case that kills an owner would wait for minutes.
     **{vendor: {"provider": vendor, "providers": {vendor: {"lease": 10}}} for vendor in VENDORS},
 }
@@ -97,7 +100,7 @@ def chosen_providers(config: pytest.Config) -> list[str]:
 def engines_for(provider: str, config: pytest.Config) -> list[str]:
     if provider in VENDORS:
         return [] if config.getoption("live") else ["local"]  # A stand-in's machines are local sandboxes.
-    return [PROVIDERS[provider]["provider"]]
+    return ["local" if provider == "remote" else PROVIDERS[provider]["provider"]]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -249,6 +252,24 @@ def kubernetes_fields(pytestconfig: pytest.Config) -> dict[str, Any]:
 
 
 @pytest.fixture(scope="session")
+def remote_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    """A server on `local` that allows what the conformance cases ask for. They listen on its `allowed_ports`."""
+    folder = tmp_path_factory.mktemp("server")
+    first = 20000 + os.getpid() % 600 * 16  # below the ports that the system hands out
+    ports = range(first, first + 16)
+    hosts = [f"{host}:{port}" for host in ("127.0.0.1", "localhost") for port in ports]
+    server = Server(
+        folder,
+        network={"allow": [*hosts, "api.example.com"]},
+        providers={"local": {"pull": False}},
+        server={"allow_root": True, "allow_images": [IMAGE]},
+    )
+    server.allowed_ports, server.environment["SSL_CERT_FILE"] = ports, str(folder / "roots.pem")
+    with server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def provider_fields(
     request: pytest.FixtureRequest, running_stand_ins: Callable[[str], StandIn]
 ) -> Iterator[dict[str, Any]]:
@@ -258,7 +279,12 @@ def provider_fields(
             for name, value in running_stand_ins(request.param).variables.items():
                 patch.setenv(name, value)
         is_cluster = request.param == "kubernetes"
-        yield deepcopy(request.getfixturevalue("kubernetes_fields") if is_cluster else PROVIDERS[request.param])
+        fields = deepcopy(request.getfixturevalue("kubernetes_fields") if is_cluster else PROVIDERS[request.param])
+        if request.param == "remote":
+            server = request.getfixturevalue("remote_server")
+            fields["providers"]["remote"]["url"] = server.url
+            patch.setenv("SANDYARD_API_KEY", server.key)
+        yield fields
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.network.addresses import is_public
 from sandyard.sandboxes.network.upstream import Upstream
 from sandyard.sandboxes.settings.config import Config
@@ -13,6 +14,7 @@ from sandyard.sandboxes.settings.provider_names import IMAGE_FILE_PREFIXES
 from sandyard.sandboxes.settings.server import ServerTemplate
 from sandyard.sandboxes.settings.tables import Limits, Network
 from sandyard.sandboxes.settings.units import format_size
+from sandyard.sandboxes.shared.posix_paths import is_within
 from sandyard.server.errors import Refusal
 
 BASE, INTERPRETER = "base", "code-interpreter-v1"
@@ -20,6 +22,7 @@ KEY_LABEL = "server-key"  # Every client's sandbox has this label, whose value i
 
 _TIME_LIMITS = ("timeout", "cpu_time")
 _SIZES = ("memory", "disk", "output")
+_SYSTEM_FOLDERS = "/bin /dev /etc /lib /lib32 /lib64 /libx32 /nix /opt /proc /run /sbin /sys /usr".split()  # noqa: SIM905
 
 
 def template_names(config: Config) -> list[str]:
@@ -91,6 +94,22 @@ def _reaches(config: Config, host: str, port: int) -> bool:
         is_local = host.rpartition(".")[2] == "localhost"
         is_privileged = is_local or ("*" not in host and Upstream.for_target(Target(host, port), "https") is not None)
     return not is_privileged and (config.network.direct or any(each.admits(host, port) for each in allowed))
+
+
+def require_outside_system(setting: str, folder: str) -> None:
+    """Refuse a client's folder if the guest's own Python may be in it. The guest gives that folder to the user."""
+    is_system = folder == "/" or folder.startswith("/.") or f"/{folder.split('/')[1]}" in _SYSTEM_FOLDERS
+    if (is_system and not is_within(folder, "/usr/src")) or folder == "/var" or is_within(folder, "/var/run"):
+        raise Refusal(400, f"{setting}: this server keeps {folder} for the system. Choose a path such as /data")
+
+
+def require_own_provider(config: Config) -> None:
+    """Refuse to serve on the `remote` provider, which could be this same server, and boots no guest itself."""
+    if config.provider == "remote":
+        raise ConfigError(
+            'provider: a server cannot use "remote", which would pass each sandbox to itself or to another server. '
+            "Give `sandyard serve` a provider that runs sandboxes, as with SANDYARD_PROVIDER=local"
+        )
 
 
 def with_root(config: Config) -> Config:

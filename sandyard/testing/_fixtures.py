@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,12 @@ class Cases(DeclaresDifferences):
         }
         with create_backend(sandbox_config, mounts=mounts) as backend:
             yield backend
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def host_ports(cls) -> Sequence[int]:
+        """Return the ports on which the cases' own servers may listen. With 0, the system chooses one."""
+        return [0]
 
     @pytest.fixture
     def start(self, sandbox_config: Config) -> Iterator[Start]:

@@ -224,12 +224,15 @@ class NamedCases(Cases):
             wrong_key = f"{record.key[:-1]}?"
             assert background.run(_answer_to(record.key, provider, record))
             assert not background.run(_answer_to(wrong_key, provider, record))
-            address = internal.attach_address(box)
+            try:
+                address = internal.attach_address(box)
+            except KeyError:  # A server booted the guest, and tells its clients neither the socket nor the guest's key.
+                address = None
             if isinstance(address, str):
                 try_key = python(_TRY_KEY.format(address=address))
                 assert box.run(try_key, stdin=record.key).output == "admitted\n"
                 assert box.run(try_key, stdin=wrong_key).output == "refused\n"
-            else:  # The guest inherited its socket, whose file is in the state folder.
+            elif address is not None:  # The guest inherited its socket, whose file is in the state folder.
                 try_key = python(_TRY_KEY.format(address=str(paths.state_folder() / "sockets" / box.id)))
                 assert box.run(try_key, stdin=record.key).output == "unreachable\n"
             within_reach = box.run("env; ls -l /proc/$$/fd/; cat /proc/1/cmdline /proc/1/environ").output

@@ -4,7 +4,7 @@ import hashlib
 import random
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -12,7 +12,7 @@ import pytest
 from sandyard import Config, Sandbox, SandyardWarning
 from sandyard.sandboxes.state import audit
 from sandyard.testing._fixtures import Cases
-from sandyard.testing._probes import network_interfaces, output_of, python
+from sandyard.testing._probes import network_interfaces, on_free_port, output_of, python
 
 _PRELUDE = """
 import hashlib, http.client, os, urllib.parse, urllib.request
@@ -36,17 +36,17 @@ class _Origin(BaseHTTPRequestHandler):
 class NetworkCases(Cases):
     @pytest.fixture(scope="class")
     @classmethod
-    def listed_port(cls) -> Iterator[int]:
+    def listed_port(cls, host_ports: Sequence[int]) -> Iterator[int]:
         """Yield the port of a host server that answers a POST with the request's body and one more megabyte."""
-        with ThreadingHTTPServer(("127.0.0.1", 0), _Origin) as server:
+        with on_free_port(host_ports, lambda address: ThreadingHTTPServer(address, _Origin)) as server:
             threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
             yield server.server_port
             server.shutdown()
 
     @pytest.fixture(scope="class")
     @classmethod
-    def unlisted_server(cls) -> Iterator[socket.socket]:
-        with socket.create_server(("127.0.0.1", 0)) as server:
+    def unlisted_server(cls, host_ports: Sequence[int]) -> Iterator[socket.socket]:
+        with on_free_port(host_ports, socket.create_server) as server:
             server.setblocking(False)
             yield server
 

@@ -8,9 +8,9 @@ import tempfile
 import threading
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -62,6 +62,14 @@ def eventually(condition: Callable[[], T]) -> T:
         assert time.monotonic() < deadline, f"the condition was still false after {MAX_WAIT} s"
         time.sleep(0.05)
     return value
+
+
+def on_free_port(ports: Sequence[int], listen: Callable[[tuple[str, int]], T]) -> T:
+    """Call `listen` with a loopback address that has the first of `ports` that is free, and return its result."""
+    for port in ports[:-1]:
+        with suppress(OSError):
+            return listen(("127.0.0.1", port))
+    return listen(("127.0.0.1", ports[-1]))
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:

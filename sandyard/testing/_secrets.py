@@ -3,7 +3,7 @@
 import ssl
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -16,7 +16,7 @@ from sandyard.sandboxes.network.certificates import Authority
 from sandyard.sandboxes.state import paths
 from sandyard.testing._fixtures import Cases
 from sandyard.testing._owners import let_exit, owner_process
-from sandyard.testing._probes import output_of, python
+from sandyard.testing._probes import on_free_port, output_of, python
 
 VARIABLE = "CONFORMANCE_TOKEN"
 
@@ -34,8 +34,8 @@ print(urllib.request.urlopen(request, context=context).read().decode())
 class Recorder(ThreadingHTTPServer):
     """A server on the host's loopback that records each request's path, authorization and body, and answers `ok`."""
 
-    def __init__(self, tls: ssl.SSLContext | None) -> None:
-        super().__init__(("127.0.0.1", 0), _Recording)
+    def __init__(self, tls: ssl.SSLContext | None, address: tuple[str, int] = ("127.0.0.1", 0)) -> None:
+        super().__init__(address, _Recording)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.host = f"127.0.0.1:{self.server_port}"
@@ -62,8 +62,9 @@ class _Recording(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def recording(authority: Authority | None = None) -> Iterator[Recorder]:
-    with Recorder(authority.server_context("127.0.0.1") if authority else None) as server:
+def recording(authority: Authority | None = None, ports: Sequence[int] = (0,)) -> Iterator[Recorder]:
+    tls = authority.server_context("127.0.0.1") if authority else None
+    with on_free_port(ports, lambda address: Recorder(tls, address)) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server
@@ -97,14 +98,19 @@ class SecretCases(Cases):
         return value
 
     @pytest.fixture
-    def secret_server(self, tmp_path: Path) -> Iterator[Recorder]:
-        with trusted_by_the_host(tmp_path) as authority, recording(authority) as server:
+    def trust_folder(self, tmp_path: Path) -> Path:
+        """Return the folder for `roots.pem`. A proxy that runs in another process must have that as SSL_CERT_FILE."""
+        return tmp_path
+
+    @pytest.fixture
+    def secret_server(self, trust_folder: Path, host_ports: Sequence[int]) -> Iterator[Recorder]:
+        with trusted_by_the_host(trust_folder) as authority, recording(authority, host_ports) as server:
             yield server
 
     def test_secret_reaches_only_its_host_from_a_setup_a_later_process_and_a_fork(
-        self, lasting: Config, secret_server: Recorder, secret_value: str
+        self, lasting: Config, secret_server: Recorder, secret_value: str, host_ports: Sequence[int]
     ) -> None:
-        with recording() as other:
+        with recording(ports=host_ports) as other:
             config = lasting.merge(
                 secrets={"TOKEN": {"from_env": VARIABLE, "hosts": [secret_server.host]}},
                 network={"allow": [other.host]},

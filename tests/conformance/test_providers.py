@@ -78,12 +78,25 @@ class TestConformance(ConformanceSuite):
             if not (sandbox_config.image or docker_has("sandyard-python")):
                 pytest.skip("root needs an image: use --provider local-image")
             return sandbox_config.merge(user="root", image="sandyard-python", providers={"local": {"pull": False}})
+        if sandbox_config.provider == "remote":
+            if not docker_has("sandyard-python"):
+                pytest.skip("root needs an image: run `make test-images`")
+            return sandbox_config.merge(user="root", image="sandyard-python")
         if sandbox_config.provider == "kubernetes":
             if pytestconfig.getoption("kube_context") != "sandyard-test":
                 pytest.skip("root needs a namespace that allows a writable root, which only the test node has")
             options = {"writable_root": True, "namespace": "sandyard-root"}
             return sandbox_config.merge(user="root", providers={"kubernetes": options})
         return sandbox_config.merge(user="root")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def host_ports(cls, sandbox_config, request):
+        return request.getfixturevalue("remote_server").allowed_ports if sandbox_config.provider == "remote" else [0]
+
+    @pytest.fixture
+    def trust_folder(self, sandbox_config, request, tmp_path):
+        return request.getfixturevalue("remote_server").folder if sandbox_config.provider == "remote" else tmp_path
 
     @pytest.fixture
     def differences(self, sandbox_config, request):

@@ -23,7 +23,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_confi
 from typing_extensions import TypedDict
 
 from sandyard.sandboxes.concurrency import background
-from sandyard.sandboxes.errors import ConfigError, SandboxLostError, SandyardError
+from sandyard.sandboxes.errors import ConfigError, SandboxLostError, SandyardError, printable
 from sandyard.sandboxes.shared import frames, protocol
 from sandyard.sandboxes.shared.fast_imports import to_json
 from sandyard.sandboxes.shared.frames import ProtocolError
@@ -36,6 +36,8 @@ ON_FIRST_USE = ConfigDict(defer_build=True)  # Build validators lazily, since a 
 MAX_CALLS = 1024
 PING_SECONDS = 6.0  # how long the guest has to answer a ping, once a call is overdue
 GRACE_SECONDS = 60.0  # the extra time that the call gets if the guest answers
+REFUSED = 4095  # the error number with which a server refuses a call. No system uses it.
+_MOST_CUTS = 5  # how many cuts of the stream can excuse one unanswered ping
 _CANCEL_WAIT_SECONDS = 0.5
 _NO_LIMIT = 1e9
 _ENDINGS = (frames.REPLY, frames.ERROR)
@@ -147,6 +149,46 @@ class _Call:
                 raise ProtocolError("output long after the timeout")
 
 
+class ForwardedCall(_Call):
+    """A call that a server makes for its client. Frames pass through unchanged, and the client keeps the time."""
+
+    takes_messages = True
+
+    def __init__(self, channel: "Channel", window: int, on_frame: Callable[[int, bytes], object]) -> None:
+        super().__init__(_NO_LIMIT, is_transfer=True, window=window)
+        self._channel, self._on_frame = channel, on_frame
+        self._input_has_ended = False
+
+    def accept(self, kind: int, body: bytes) -> None:
+        super().accept(kind, body)
+        self._on_frame(kind, body)
+
+    def put(self, arrival: Arrival) -> None:
+        """Keep nothing, because `accept` passes each frame on."""
+
+    def send(self, kind: int, body: bytes = b"") -> None:
+        """Send one of the client's frames to the guest. Raises `ProtocolError` if the protocol does not allow it."""
+        if kind == frames.CANCEL:
+            if self.is_cancelled:
+                return
+            self.is_cancelled = True
+        elif kind == frames.CREDIT:
+            if not self.window // 2 <= (credit := int.from_bytes(body, "big")) <= self.window - self.guest_credit:
+                raise ProtocolError("an invalid amount of flow-control credit")
+            self.guest_credit += credit
+        elif kind not in (frames.DATA, frames.END):
+            raise ProtocolError("a frame that only the guest may send")
+        elif self._input_has_ended:
+            raise ProtocolError("input after its end")
+        elif kind == frames.END:
+            self._input_has_ended = True
+        elif not body or frames.cost(body) > self.credit:
+            raise ProtocolError("more data than flow control allows" if body else "an empty chunk")
+        else:
+            self.credit -= frames.cost(body)
+        self._channel._post(kind, self, body)
+
+
 class Channel:
     """Makes concurrent calls to one guest. Use it only on the background loop.
 
@@ -158,6 +200,9 @@ class Channel:
     # Called when the guest does not answer a ping. If it raises, only the overdue call fails. If it returns, the
     # channel is closed.
     on_silence: Callable[[], Awaitable[None]] | None = None
+    # Called before that, with the time of the ping. It returns whether the stream was down, so that another is due.
+    was_cut_since: Callable[[float], Awaitable[bool]] | None = None
+    is_behind_server = False
 
     def __init__(self, stream: Stream, on_break: Callable[[str | None], Awaitable[str]]) -> None:
         self._stream, self._on_break = stream, on_break
@@ -220,12 +265,24 @@ class Channel:
             failure = _FAILURE.validate_json(body, strict=True)
         except (ProtocolError, ValidationError):
             await self._close_and_raise("its guest sent a malformed reply")
+        if self.is_behind_server and failure["errno"] == REFUSED:
+            raise ConfigError(printable(failure["message"]))
         if operation in protocol.ADDED_IN and await self.guest_version() < protocol.ADDED_IN[operation]:
             raise SandyardError(
                 f"This sandbox was started by an older version of Sandyard, which lacks the operation {operation!r}. "
                 "Start a new sandbox, from a snapshot of this one if you need its files"
             )
         raise OSError(failure["errno"], failure["message"])
+
+    def forward(
+        self, operation: str, arguments: Mapping[str, Any], window: int, on_frame: Callable[[int, bytes], object]
+    ) -> ForwardedCall:
+        """Send a client's request, and pass each valid frame that the guest sends for it to `on_frame`."""
+        if self._ending:
+            raise SandboxLostError("The sandbox is gone")
+        self._open(call := ForwardedCall(self, window, on_frame), operation, arguments)
+        self._has_pending.wake()
+        return call
 
     async def guest_version(self) -> int:
         """Return the guest's protocol version. A guest of version 1 lacks this operation, so an error means 1."""
@@ -236,7 +293,7 @@ class Channel:
 
     async def drain(self) -> None:
         """Wait until the writer task has taken all the frames that are now in the outbox."""
-        if self._outbox:
+        if self._outbox and not self._ending:
             self._pending_taken.clear()
             await self._pending_taken.wait()
 
@@ -257,6 +314,7 @@ class Channel:
             task.cancel()
         await asyncio.wait(self._io_tasks)
         self._outbox.clear()
+        self._pending_taken.set()
         return await self._on_break(reason)
 
     async def _close_and_raise(self, reason: str | None = None) -> NoReturn:
@@ -310,7 +368,15 @@ class Channel:
         """Give an overdue call `GRACE_SECONDS` more if the guest answers a ping. Each call gets this only once."""
         # A paused guest confirms a cancellation only when it resumes, so wait for that without a time limit.
         seconds = None if call.is_cancelled and self.on_silence else PING_SECONDS
-        answers = call.number in self._calls and await self._answers_ping(seconds)
+        for _ in range(1 + _MOST_CUTS):
+            asked = time.monotonic()
+            answers = call.number in self._calls and await self._answers_ping(seconds)
+            if (
+                answers
+                or call.number not in self._calls
+                or not (self.was_cut_since and await self.was_cut_since(asked))
+            ):
+                break
         if call.number in self._calls:  # If not, its reply or failure is already in its inbox.
             if not answers and self.on_silence:
                 await self.on_silence()

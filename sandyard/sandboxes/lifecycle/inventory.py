@@ -143,7 +143,8 @@ def _remove_old_files() -> list[str]:
 
 def _info(listing: Listing, provider: str, record: Record | None, about: unnamed.Description | None) -> SandboxInfo:
     if record:
-        image, labels = record.image or record.base, record.settings.get("labels", {})
+        image = record.image if "image" in record.model_fields_set else record.base
+        labels = record.settings.get("labels", {})
         return SandboxInfo(
             record.id, record.name, provider, image, labels, _date(record.created), _date(record.expires), None
         )

@@ -23,7 +23,7 @@ from sandyard.sandboxes.errors import (
 )
 from sandyard.sandboxes.lifecycle import unnamed
 from sandyard.sandboxes.mounts import checks, git_folders
-from sandyard.sandboxes.providers.base import Plan, Provider
+from sandyard.sandboxes.providers.base import ClientFolders, Plan, Provider
 from sandyard.sandboxes.providers.enforcement import require_supported
 from sandyard.sandboxes.providers.owner import Owner
 from sandyard.sandboxes.providers.registry import first_available, provider_class
@@ -48,6 +48,7 @@ async def launch(
     key: str | None = None,
     *,
     extra_ttl: float = 0,
+    client_folders: ClientFolders | None = None,
 ) -> Session:
     """Start a sandbox, and return its session. On failure or cancellation, the sandbox is removed.
 
@@ -55,7 +56,7 @@ async def launch(
     sandbox that waits in a pool before it is used.
     """
 
-    start = functools.partial(_start, config, snapshot, name, key, extra_ttl)
+    start = functools.partial(_start, config, snapshot, name, key, extra_ttl, client_folders)
     # A bad layer or cached setup is not used again, but it may have written files, so a new sandbox is needed.
     with suppress(layers.UnusableLayerError, setup.UnusableCacheError):
         return await start()
@@ -65,13 +66,20 @@ async def launch(
 
 
 async def _start(
-    config: Config, snapshot: snapshots.Snapshot | None, name: str | None, key: str | None, extra_ttl: float
+    config: Config,
+    snapshot: snapshots.Snapshot | None,
+    name: str | None,
+    key: str | None,
+    extra_ttl: float,
+    client_folders: ClientFolders | None,
 ) -> Session:
     started = time.monotonic()
     if snapshot:
         config = await background.in_thread(functools.partial(_config_of_fork, snapshot, config))
     injector = await load_secrets(config)
     plan = await background.in_thread(lambda: _plan(config, is_named=bool(name)))
+    if client_folders:
+        plan = dataclasses.replace(plan, _client_folders=client_folders)
     inherited = await background.in_thread(lambda: snapshots.cache_entries_of(snapshot)) if snapshot else ()
     copy_ids = copies_among(inherited)
     if copies := await _plan_copies(config, copy_ids):

@@ -25,6 +25,7 @@ from sandyard.sandboxes.lifecycle.sandbox_record import (
     record_path,
 )
 from sandyard.sandboxes.mounts.sync import baselines
+from sandyard.sandboxes.providers.base import ClientFolders
 from sandyard.sandboxes.providers.registry import load_provider, without_keys
 from sandyard.sandboxes.session.boot import closed_on_failure, load_secrets, serve_proxy
 from sandyard.sandboxes.session.session import Session
@@ -43,11 +44,13 @@ def records(warn: bool = True) -> Iterator[Record]:
     return (record for _, record in Record.load_all(store.folder("sandboxes"), warn))
 
 
-async def create(name: str, config: Config, snapshot: Snapshot | None = None) -> Session:
+async def create(
+    name: str, config: Config, snapshot: Snapshot | None = None, client_folders: ClientFolders | None = None
+) -> Session:
     async with locked_record(name, config) as record:
         if record and await is_alive(record):
             raise ConfigError(f"name: a sandbox named {name!r} exists. Attach to it, remove it, or choose another name")
-        return await _create(name, config, snapshot, record)
+        return await _create(name, config, snapshot, record, client_folders)
 
 
 async def attach(name: str, config: Config | None = None) -> Session:
@@ -60,6 +63,15 @@ async def attach(name: str, config: Config | None = None) -> Session:
     async with locked_record(name, config) as record:
         pass  # Wait for any start in progress, then release the lock so that a slow attach does not block others.
     return await (_attach(name, record, env=config.env) if config else _attach(name, record))
+
+
+async def attach_without_proxy(name: str, config: Config) -> tuple[Session, str | None]:
+    """Do the same as `attach`, but read no secret and start no proxy. Also return the record's `authority`."""
+    async with locked_record(name, config) as record:
+        if record:
+            settings = {key: value for key, value in record.settings.items() if key not in ("network", "secrets")}
+            record = record.model_copy(update={"settings": settings})
+    return await _attach(name, record, env=config.env), record.authority if record else None
 
 
 async def attach_or_create(name: str, config: Config) -> Session:
@@ -150,12 +162,18 @@ async def locked_record(
         yield record
 
 
-async def _create(name: str, config: Config, snapshot: Snapshot | None, ended: Record | None) -> Session:
+async def _create(
+    name: str,
+    config: Config,
+    snapshot: Snapshot | None,
+    ended: Record | None,
+    client_folders: ClientFolders | None = None,
+) -> Session:
     if ended:
         await _remove(ended)
     key = secrets.token_hex(16)
     with_ttl = await background.in_thread(lambda: config.merge(ttl=config.ttl or DEFAULT_TTL))
-    session = await launch(with_ttl, snapshot, name, key)
+    session = await launch(with_ttl, snapshot, name, key, client_folders=client_folders)
     try:
         async with closed_on_failure(session):
             provider = await background.in_thread(lambda: load_provider(session.provider, config))
@@ -172,12 +190,12 @@ async def _create(name: str, config: Config, snapshot: Snapshot | None, ended: R
             if sooner := await session.instance.keep_until(session.expires or 0):
                 session.expires = session.latest_end = sooner
                 await background.in_thread(save_record)
-                if config.ttl:
-                    message = (
-                        f"ttl: {provider.name} will end this sandbox in {sooner - time.time():.0f} s, which is sooner "
-                        f"than you asked. {provider.lifetime_advice}"
-                    )
-                    await background.in_thread(lambda: warnings.warn(message, SandyardWarning, stacklevel=1))
+            if config.ttl and (sooner or session.config.ttl != config.ttl):
+                message = (
+                    f"ttl: {provider.name} will end this sandbox in {(session.expires or 0) - time.time():.0f} s, "
+                    f"which is sooner than you asked. {provider.lifetime_advice}"
+                )
+                await background.in_thread(lambda: warnings.warn(message, SandyardWarning, stacklevel=1))
     except BaseException:
         # Delete these only after the session has closed, because its last sync may write the baselines.
         await background.in_thread(lambda: _forget(name, session.id))
@@ -224,6 +242,7 @@ async def _attach(name: str, record: Record | None, **fields: Unpack[ConfigField
             raise
         raise SandboxLostError(f"Sandbox {name} is gone: it was removed, or its machine was restarted") from None
     instance.base, instance.binds_mounts, instance.address = record.base, record.binds_mounts, record.address
+    config = instance._settings_in_force(config)
     session = Session(
         record.id, record.provider, config, record.enforcement, instance, name, record.expires, injector=injector
     )

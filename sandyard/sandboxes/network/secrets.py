@@ -4,9 +4,12 @@ import base64
 import functools
 import re
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import certifi
+from pydantic import PrivateAttr
 
 from sandyard.sandboxes.errors import ConfigError
 from sandyard.sandboxes.network.certificates import Authority
@@ -41,6 +44,18 @@ def placeholder(name: str) -> str:
     return f"sandyard-{name}-{store.digest('secret', name)}"
 
 
+class ClientSecret(Secret):
+    """A secret whose value a server's client has sent. No variable is read for it, and the value is never stored."""
+
+    _value: str = PrivateAttr("")
+
+    @classmethod
+    def of(cls, value: str, hosts: Sequence[str]) -> Self:
+        secret = cls(from_env="VALUE_FROM_A_REMOTE_CLIENT", hosts=tuple(hosts))
+        secret._value = value
+        return secret
+
+
 @dataclass(frozen=True)
 class _LoadedSecret:
     """A secret's value, and the hosts that may receive it with TLS and without."""
@@ -61,6 +76,7 @@ class SecretInjector:
     def __init__(self, config: Config, authority: str | None = None) -> None:
         _require_usable(config)
         self._secrets = {name: _load(name, secret) for name, secret in config.secrets.items()}
+        self._own = [name for name, secret in config.secrets.items() if not isinstance(secret, ClientSecret)]
         hosts = (HostPattern.parse(host).host for secret in config.secrets.values() for host in secret.hosts)
         self.authority = Authority.load(authority) if authority else Authority.create(hosts)
         self._as_server = functools.lru_cache(_KEPT_CERTIFICATES)(self.authority.server_context)
@@ -68,12 +84,17 @@ class SecretInjector:
 
     @property
     def values(self) -> list[str]:
-        """Return the secrets' values, so that the audit log can redact them."""
-        return [loaded.value.decode() for loaded in self._secrets.values()]
+        """Return the values for the audit log to hide. A client's are left out, since it could hide commands so."""
+        return [self._secrets[name].value.decode() for name in self._own]
+
+    @property
+    def by_name(self) -> dict[str, str]:
+        return {name: self._secrets[name].value.decode() for name in self._own}
 
     @property
     def placeholders(self) -> dict[str, str]:
-        return {name: placeholder(name) for name in self._secrets}
+        """Return the variables for the guest's settings. A server adds a client's to that client's commands."""
+        return {name: placeholder(name) for name in self._own}
 
     @property
     def trust(self) -> dict[str, str]:
@@ -151,13 +172,12 @@ def _load(name: str, secret: Secret) -> _LoadedSecret:
     # The sandbox chooses between HTTP and HTTPS. Send a value unencrypted only to a host whose pattern names an
     # explicit port other than 443.
     unencrypted = [host for host in secret.hosts if HostPattern.parse(host).port not in (None, _HTTPS)]
-    return _LoadedSecret(
-        placeholder(name).encode(), _read(name, secret.from_env), Hosts(secret.hosts), Hosts(unencrypted)
-    )
+    return _LoadedSecret(placeholder(name).encode(), _read(name, secret), Hosts(secret.hosts), Hosts(unencrypted))
 
 
-def _read(name: str, variable: str) -> bytes:
-    value = read_variable(variable).strip()
+def _read(name: str, secret: Secret) -> bytes:
+    variable = secret.from_env
+    value = (secret._value if isinstance(secret, ClientSecret) else read_variable(variable)).strip()
     if not value:
         # The user may have put the token itself in from_env, so show it only if it looks like a variable's name.
         shown = variable if _USUAL_NAME.fullmatch(variable) else "the variable that from_env names"

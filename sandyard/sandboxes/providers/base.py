@@ -65,6 +65,21 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class ClientFolders:
+    """The folders that a server's guest prepares for a `remote` client, which then sends their files."""
+
+    mounts: tuple[str, ...] = ()
+    """The mount points of the client's shared mounts."""
+    synced: tuple[str, ...] = ()
+    """The folders to create for those mounts."""
+    copied: tuple[str, ...] = ()
+    """The folders to create or empty for its copied mounts."""
+    has_packages: bool = False
+    mount_room: int = 0
+    """The part of `limits.disk` that only the files in `mounts` may use."""
+
+
+@dataclass(frozen=True)
 class Plan:
     """A description of the sandbox that `Provider.create` must create.
 
@@ -95,6 +110,16 @@ class Plan:
     """The mount points of the copied mounts, including those that come with a snapshot."""
     _layer: Layer | None = field(default=None, repr=False)
     """The layer that the sandbox starts on, or fills. See `Provider._layer_basis`."""
+    _client_folders: ClientFolders | None = field(default=None, repr=False)
+    """Set on a server, for the sandbox of a `remote` client."""
+    _synced_folders: tuple[str, ...] = field(default=(), repr=False)
+    """The folders that the guest must create if `mounts` are synced."""
+    _copied_folders: tuple[str, ...] = field(default=(), repr=False)
+    """The folders that the guest must prepare for `_copies`."""
+    _key: str | None = field(default=None, repr=False)
+    """The secret with which other processes attach to a named sandbox."""
+    _secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The value of each secret, for a provider whose server runs the proxy."""
 
     def guest_command(self, *python: str) -> list[str]:
         """Return the command that starts the guest. Run it as PID 1 if possible.
@@ -163,6 +188,12 @@ class Instance(ABC):
     _has_guest_code = False
     """Whether the guest's modules are already loaded, so that it must be sent only its settings."""
 
+    _is_behind_server = False
+    """Whether a server has booted the guest, runs the proxy, and checks each call before it passes it on."""
+
+    _enforcement: Enforcement | None = None
+    """How that server enforces the limits of this sandbox, in place of `Provider.enforcement`."""
+
     _stderr = b""
 
     @abstractmethod
@@ -191,6 +222,14 @@ class Instance(ABC):
     async def _save_layer(self, layer: Layer, size: int) -> int:
         """Keep the `size` bytes that the guest has put in a new layer. Return how many are outside its folder."""
         return 0
+
+    def _settings_in_force(self, config: Config) -> Config:
+        """Return `config` with the values that the sandbox's server has chosen, if it has one."""
+        return config
+
+    async def _was_cut_since(self, moment: float) -> bool:
+        """Wait until the stream works or has ended, and return whether it was down after the monotonic `moment`."""
+        return False
 
     def _name_of_image(self, config: Config) -> str | None:
         """Return the value of `Sandbox.image`. A name is preferred to a bare digest, unless the image was built."""

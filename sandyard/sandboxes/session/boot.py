@@ -19,7 +19,7 @@ from sandyard.sandboxes.errors import (
     SandyardWarning,
 )
 from sandyard.sandboxes.mounts import checks, set_id
-from sandyard.sandboxes.providers.base import Enforcement, Instance, Plan, Provider
+from sandyard.sandboxes.providers.base import ClientFolders, Enforcement, Instance, Plan, Provider
 from sandyard.sandboxes.providers.cpu_count import cpu_count, most_cores
 from sandyard.sandboxes.providers.enforcement import require_enforceable
 from sandyard.sandboxes.session.session import Session
@@ -41,6 +41,7 @@ async def load_secrets(config: Config, authority: str | None = None) -> "SecretI
     """
     if config._allowed_hosts():
         await background.load("sandyard.sandboxes.network.proxy_acceptor")
+        await background.load("sandyard.sandboxes.network.proxy_events")
 
     def load() -> "SecretInjector":
         from sandyard.sandboxes.network.secrets import SecretInjector
@@ -87,24 +88,37 @@ async def boot(
     if name and not provider.supports_named:
         raise ConfigError(f"name: the {provider.name} provider does not support named sandboxes")
     # The ttl starts only now, since loading an SDK and sweeping can take seconds.
-    plan = dataclasses.replace(plan, expires=plan.config.ttl and time.time() + plan.config.ttl + extra_ttl)
+    asked = time.time()
+    plan = dataclasses.replace(
+        plan,
+        expires=plan.config.ttl and asked + plan.config.ttl + extra_ttl,
+        _synced_folders=tuple(checks.folders_to_make(plan.mounts)),
+        _copied_folders=tuple(checks.folders_of_copies(plan._copies, plan.config)),
+        _key=key,
+        _secrets=injector.by_name if injector else {},
+    )
     latest_end = provider.latest_end(plan)
     instance = await provider.create(plan)
+    if plan._client_folders and plan._client_folders.mount_room:
+        enforcement = {**enforcement, "disk": "watched"}  # The engine's limit includes the room for the mounts.
     try:
         if plan.mounts and not instance.binds_mounts:
             await background.load("sandyard.sandboxes.mounts.sync.mirror")
         scan = await set_id.find(plan.mounts if instance.binds_mounts else {})
-        settings = _guest_settings(plan, enforcement, instance, key, injector)
-        settings["has_set_gid_folders"] = scan.has_set_gid_folders
-        with suppress(OSError):  # If the guest is gone, the first call to it reports the reason.
-            async with asyncio.timeout(BOOT_SECONDS):
-                await instance.send((bootstrap.message if instance._has_guest_code else bootstrap.bundle)(settings))
+        if not instance._is_behind_server:
+            settings = _guest_settings(plan, enforcement, instance, key, injector)
+            settings["has_set_gid_folders"] = scan.has_set_gid_folders
+            with suppress(OSError):  # If the guest is gone, the first call to it reports the reason.
+                async with asyncio.timeout(BOOT_SECONDS):
+                    await instance.send((bootstrap.message if instance._has_guest_code else bootstrap.bundle)(settings))
     except BaseException:
         await asyncio.shield(background.start_task(instance.destroy()))
         raise
-    session = Session(
-        plan.id, provider.name, plan.config, enforcement, instance, name, plan.expires, plan.mounts, injector
-    )
+    config, expires = instance._settings_in_force(plan.config), plan.expires
+    if config.ttl and config.ttl != plan.config.ttl:
+        expires = asked + config.ttl
+    enforcement = instance._enforcement or enforcement
+    session = Session(plan.id, provider.name, config, enforcement, instance, name, expires, plan.mounts, injector)
     session.latest_end = latest_end
     serve_proxy(session)
     async with closed_on_failure(session):
@@ -114,10 +128,16 @@ async def boot(
 
 def serve_proxy(session: Session) -> None:
     """Run the proxy for the session's sandbox until the session ends, if any host is allowed."""
-    if session.config._allowed_hosts():
-        from sandyard.sandboxes.network.proxy_acceptor import start_proxy
+    if not session.config._allowed_hosts():
+        return
+    from sandyard.sandboxes.network.proxy_acceptor import start_proxy
+    from sandyard.sandboxes.network.proxy_events import copy_events
 
-        session.when_ended(start_proxy(session.channel, session.config, session.audit, session.injector).close)
+    if session.instance._is_behind_server:
+        session.stop_proxy = background.start_task(copy_events(session.channel, session.audit)).cancel
+    else:
+        session.stop_proxy = start_proxy(session.channel, session.config, session.audit, session.injector).close
+    session.when_ended(session.stop_proxy)
 
 
 def _warn(message: str) -> None:
@@ -136,8 +156,8 @@ def _guest_settings(
         "cpu_count": cpu_count(plan.config.limits),
         "most_cores": most_cores(plan.config.limits),
         "mounts": list(plan.mounts),
-        "synced": [] if instance.binds_mounts else checks.folders_to_make(plan.mounts),
-        "copied": checks.folders_of_copies(plan._copies, plan.config),
+        "synced": [] if instance.binds_mounts else list(plan._synced_folders),
+        "copied": list(plan._copied_folders),
         "enforce": [limit for limit, how in enforcement.items() if how == "watched"],
         "ttl": plan.expires and plan.expires - time.time(),
         "key": key,
@@ -149,6 +169,8 @@ def _guest_settings(
     }
     if not instance._binds_packages:
         settings["limits"]["disk"] += plan._packages_size
+    if plan._client_folders:
+        _add_client_folders(settings, plan._client_folders, plan.config)
     if plan.config.user == "root":
         settings["profile"] = "root"
     elif plan.config.user:
@@ -160,3 +182,16 @@ def _guest_settings(
 
         settings["no_proxy"], settings["host_servers"] = bypassed_hosts(plan.config), host_servers(plan.config)
     return settings
+
+
+def _add_client_folders(settings: "GuestSettings", folders: ClientFolders, config: Config) -> None:
+    settings["mounts"] = sorted({*settings["mounts"], *folders.mounts})
+    settings["synced"] = sorted({*settings["synced"], *folders.synced, *folders.mounts})
+    settings["copied"] = sorted({*settings["copied"], *folders.copied})
+    settings["has_packages"] |= folders.has_packages
+    if folders.mounts:  # These mounts use the server's disk, so they need a limit too.
+        disk = min(settings["limits"]["disk"], config.limits.disk - folders.mount_room)
+        counted = {"counted_mounts": list(folders.mounts), "mount_room": folders.mount_room}
+        settings["limits"] = {**settings["limits"], "disk": disk, **counted}
+    if folders.mount_room:
+        settings["enforce"] = sorted({*settings["enforce"], "disk"})

@@ -79,6 +79,9 @@ class Session:
         self.injector = injector
         self.audit = AuditLog(id, name, provider, [*config.env.values(), *(injector.values if injector else ())])
         self.channel = Channel(instance, self._on_break)
+        if instance._is_behind_server:
+            self.channel.is_behind_server, self.channel.was_cut_since = True, instance._was_cut_since
+        self.stop_proxy: Callable[[], object] = lambda: None
         self._loop = background.loop()
         self._ended = self._loop.create_future()
         # Queue file calls on the host, because in the guest their buffered data would use the sandbox's memory.
@@ -172,7 +175,7 @@ class Session:
         if self in _open_sessions:
             self._loop.call_soon_threadsafe(self.end, _CLOSED)
 
-    def when_ended(self, callback: Callable[[], None]) -> Callable[[], object]:
+    def when_ended(self, callback: Callable[[], object]) -> Callable[[], object]:
         """Call `callback` once the sandbox has been destroyed or disconnected, or soon if that has already happened.
 
         Return a function that unregisters the callback.

@@ -26,6 +26,7 @@ _BUILT_IN = {
     "e2b": "sandyard.sandboxes.providers.e2b:E2BProvider",
     "modal": "sandyard.sandboxes.providers.modal:ModalProvider",
     "daytona": "sandyard.sandboxes.providers.daytona:DaytonaProvider",
+    "remote": "sandyard.sandboxes.providers.remote:RemoteProvider",
 }
 NEED_IMAGE_NAMES = frozenset(_BUILT_IN) - {UNPACKS_IMAGES}
 

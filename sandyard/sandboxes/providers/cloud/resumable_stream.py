@@ -34,6 +34,11 @@ class ResumableStream:
     def has_room(self) -> bool:
         return len(self._unconfirmed) < WINDOW
 
+    @property
+    def backlog(self) -> int:
+        """The number of bytes that the other end has not confirmed."""
+        return len(self._unconfirmed)
+
     def put(self, data: bytes) -> None:
         self._unconfirmed += data
 
