@@ -31,7 +31,7 @@ TESTS := $(filter-out %/stand_ins/ %/compatibility/ %/__pycache__/,$(wildcard te
 
 # The vendors run against stand-ins on loopback, unless LIVE=1.
 VENDORS := e2b modal daytona
-EVERY_PROVIDER := $(if $(PROVIDER),,$(addprefix --provider ,local docker $(VENDORS)))
+EVERY_PROVIDER := $(if $(PROVIDER),,$(addprefix --provider ,local docker remote $(VENDORS)))
 ifneq ($(LIVE),)
 ifneq ($(LIVE):$(words $(filter $(VENDORS),$(PROVIDER))),1:1)
 $(error The real service costs money, so name it: LIVE=1 PROVIDER=e2b, modal or daytona)
@@ -42,7 +42,7 @@ endif
 OTHER_ENGINE := $(filter gvisor podman,$(PROVIDER))
 CONFORMANCE := $(if $(OTHER_ENGINE),scripts/with_engine.sh $(PROVIDER)) $(PYTEST) tests/conformance \
 	$(EVERY_PROVIDER) $(if $(LIVE),--live)
-NEEDS := $(if $(OTHER_ENGINE),docker,$(if $(filter $(VENDORS),$(PROVIDER)),local,$(or $(PROVIDER),local docker local-image)))
+NEEDS := $(if $(OTHER_ENGINE),docker,$(if $(filter remote,$(PROVIDER)),local-image,$(if $(filter $(VENDORS),$(PROVIDER)),local,$(or $(PROVIDER),local docker local-image))))
 ENGINES := $(if $(LIVE),,$(addprefix engine-,$(NEEDS)))
 
 # Kubernetes runs on a throw-away node, which takes its image from Docker, unless CONTEXT names a cluster.
@@ -73,6 +73,10 @@ endif
 # To save time, `make test-slow` leaves these out of that pass.
 SAME_FOR_ANY_USER := TestLangChain or test_image_sources or test_manager_ or test_python_ or test_process_ or test_snapshot_ or test_stress_ or \
 	test_s5_ or test_s6_ or test_s7_ or (TestConformance and docker and not (test_f or test_l5_ or test_l6_))
+# `make test-slow` runs these cases on `remote`, and `make sandbox-test` runs them all.
+REMOTE_SAMPLE := test_allow_ or test_secret_ or test_fork_has or test_forwarded_ or test_named_close or test_named_socket or \
+	test_named_sandbox_keeps or test_s1_closing or test_s1_sandbox_ends_with or test_s2_cancelled or test_s3_removal or \
+	test_l3_mounts or test_extend_can or test_graded or test_process_terminal or test_root_snapshot
 
 .PHONY: bytecode help demo test test-slow test-compat test-all test-pythons test-lowest test-vm docs lint sandbox-test install-test dist bench scale soak images test-images image-tools engine-local engine-docker engine-local-image engine-software
 # Two package installations at once would fight over one lock.
@@ -90,6 +94,7 @@ test: lint bytecode $(ENGINES) ## Lint, then run the main suites on local and Do
 test-slow: bytecode docs $(ENGINES) ## Run the tests that `make test` leaves out
 	@scripts/ensure_tools.sh node javac gcc g++
 	$(PYTEST) $(TESTS) -m slow
+	$(if $(PROVIDER),,$(PYTEST) tests/conformance/test_providers.py --provider remote -k "$(REMOTE_SAMPLE)")
 	$(AS_PLAIN_USER) -k "not ($(SAME_FOR_ANY_USER))"
 	$(WITH_SUBORDINATE_IDS)
 

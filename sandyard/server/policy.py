@@ -99,7 +99,7 @@ def _reaches(config: Config, host: str, port: int) -> bool:
 def require_outside_system(setting: str, folder: str) -> None:
     """Refuse a client's folder if the guest's own Python may be in it. The guest gives that folder to the user."""
     is_system = folder == "/" or folder.startswith("/.") or f"/{folder.split('/')[1]}" in _SYSTEM_FOLDERS
-    if (is_system and not is_within(folder, "/usr/src")) or folder == "/var" or is_within(folder, "/var/run"):
+    if (is_system and not is_within(folder, "/usr/src")) or is_within(folder, "/var/run"):
         raise Refusal(400, f"{setting}: this server keeps {folder} for the system. Choose a path such as /data")
 
 

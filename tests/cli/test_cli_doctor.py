@@ -108,7 +108,7 @@ def test_a_provider_is_examined_if_it_has_a_saved_login_or_needs_none(sandyard, 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
     said = sandyard("doctor", "auto").stdout.decode()
-    assert re.findall(r"(?m)^(\w+) was not tried", said) == ["e2b", "daytona"]
+    assert re.findall(r"(?m)^(\w+) was not tried", said) == ["e2b", "daytona", "remote"]
     assert {"kubernetes", "modal", "acme"} <= set(re.findall(r"(?m)^(\w+) is not ready", said))
 
 

@@ -57,6 +57,10 @@ KUBERNETES_DIFFERENCES = {
     "test_stress_15_privileges": HAS_INTERFACE,
 }
 
+REMOTE_DIFFERENCES = {
+    "test_python_begins_with_the_preloaded_modules_and_sees_later_packages": "only the operator may set `preload`",
+}
+
 
 @functools.cache
 def gvisor_differences():
@@ -104,6 +108,8 @@ class TestConformance(ConformanceSuite):
             return request.getfixturevalue("differences_on_a_local_image")
         if sandbox_config.provider == "kubernetes":
             return KUBERNETES_DIFFERENCES
+        if sandbox_config.provider == "remote":
+            return REMOTE_DIFFERENCES
         return gvisor_differences() if sandbox_config.providers.get("docker", {}).get("runtime") == "runsc" else {}
 
 

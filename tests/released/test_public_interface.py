@@ -19,7 +19,7 @@ from sandyard.sandboxes.providers.registry import provider_class
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 MODULES = ["", ".backends", ".agent", ".sandboxes.providers", ".sandboxes.providers.cloud", ".testing"]
-PROVIDERS = ["local", "docker", "kubernetes", "e2b", "modal", "daytona"]
+PROVIDERS = ["local", "docker", "kubernetes", "e2b", "modal", "daytona", "remote"]
 MADE_BY_US = (Sandbox, Process, Snapshot, SandyardBackend)
 PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__")
 PYDANTICS_OWN = ("model_config", "model_post_init")

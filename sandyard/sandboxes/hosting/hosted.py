@@ -145,9 +145,15 @@ def _config_for_setup(terms: Terms) -> Config:
     config, operators = terms.config, terms.operators
     if not config.setup:
         return config
-    # The cache's key does not include these folders, and a snapshot leaves out what the setup wrote in them.
-    changes: dict[str, object] = {"cache_setup": config.cache_setup and terms.folders == ClientFolders()}
-    if not config.network.direct and (hosts := ["*"] if operators.network.direct else operators._allowed_hosts()):
-        changes["network"] = Network(allow=tuple(dict.fromkeys([*hosts, *config.network.allow])))
-        changes["secrets"] = config.secrets | operators.secrets
-    return config.model_copy(update=changes)
+    hosts = ["*"] if operators.network.direct else operators._allowed_hosts()
+    if hosts and not config.network.direct:
+        network = Network(allow=tuple(dict.fromkeys([*hosts, *config.network.allow])))
+        config = config.model_copy(update={"network": network, "secrets": config.secrets | operators.secrets})
+    # A snapshot would leave out what the setup wrote in a client's folders. The rest is part of the cache's key, with
+    # which a client could fill the server's disk.
+    is_usual = (terms.folders, config.workdir, config.secrets) == (
+        ClientFolders(),
+        operators.workdir,
+        operators.secrets,
+    )
+    return config if is_usual and set(config.network.allow) <= set(hosts) else config.merge(cache_setup=False)
