@@ -95,6 +95,7 @@ SETTINGS = {
     "providersdocker": options("docker"),
     "providerskubernetes": options("kubernetes"),
     "providerse2b-providersmodal-providersdaytona": options("e2b", "modal", "daytona"),
+    "providersremote": options("remote"),
 }
 
 

@@ -26,6 +26,7 @@ from sandyard.sandboxes.providers.owner import Owner
 from sandyard.sandboxes.settings.config import Config, Mount
 from sandyard.sandboxes.settings.section import Section, as_config_error
 from sandyard.sandboxes.settings.sources import read_variable
+from sandyard.sandboxes.shared.protocol import PACKAGES_FOLDER
 from sandyard.sandboxes.state.names import recorded_end
 
 Enforcement = Mapping[str, Literal["hard", "watched", "none"]]
@@ -77,6 +78,10 @@ class ClientFolders:
     has_packages: bool = False
     mount_room: int = 0
     """The part of `limits.disk` that only the files in `mounts` may use."""
+
+    @property
+    def all(self) -> tuple[str, ...]:
+        return (*self.mounts, *self.copied, *([PACKAGES_FOLDER] if self.has_packages else []))
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,8 @@ async def boot(
         expires=plan.config.ttl and asked + plan.config.ttl + extra_ttl,
         _synced_folders=tuple(checks.folders_to_make(plan.mounts)),
         _copied_folders=tuple(checks.folders_of_copies(plan._copies, plan.config)),
+        # The provider must make room for a client's folders as it does for copies.
+        _copies=(*plan._copies, *(plan._client_folders.all if plan._client_folders else ())),
         _key=key,
         _secrets=injector.by_name if injector else {},
     )
