@@ -56,7 +56,8 @@ class Slot:
     key: str
     kind: Kind
     template: str
-    end: Callable[[], Awaitable[object]] | None = None  # how the operator ends it, if destroying `box` is not enough
+    end: Callable[[], Awaitable[object]] | None = None
+    """Ends it for the operator and records that event, if destroying `box` is not enough."""
     box: Sandbox | None = None
     started: float = field(default_factory=time.time)
     samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=SAMPLES_KEPT))

@@ -81,9 +81,9 @@ async def end_sandbox(id: str, table: Table) -> None:
         await slot.end()
     elif slot.box:
         await slot.box.adestroy()
+        activity.record(slot.key, slot.id, _ENDED)
     else:
         raise Refusal(409, "This sandbox is still starting. Try again in a moment")
-    activity.record(slot.key, slot.id, _ENDED)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

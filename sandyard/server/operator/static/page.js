@@ -21,8 +21,8 @@ async function ask(method, path, timeout) {
     // A relative URL would inherit the key of http://KEY@host/, and `fetch` refuses a URL with credentials.
     reply = await fetch(location.origin + path, { method, signal: AbortSignal.timeout(timeout) });
     body = reply.headers.get("content-type") === "application/json" && reply.status !== 204 && (await reply.json());
-  } catch {
-    throw new Error("The server cannot be reached.");
+  } catch (error) {
+    throw new Error(error.name === "TimeoutError" ? "No answer came in time." : "The server cannot be reached.");
   }
   if (reply.ok) return body;
   const message = `${body.message ?? `The server answered with status ${reply.status}`}.`;
@@ -41,7 +41,7 @@ async function refresh() {
     showProblem("");
   } catch (error) {
     if (number !== latestRefresh) return;
-    const age = shownAt ? ` This is how things stood at ${shownAt.toLocaleTimeString()}.` : "";
+    const age = shownAt ? ` The page was last updated at ${shownAt.toLocaleTimeString()}.` : "";
     // Each further request with a key that was removed would make the browser ask for another.
     const isKeyRefused = error.status === 401;
     showProblem(`${error.message}${age} ${isKeyRefused ? "Reload the page to give a key." : "Trying again…"}`);
@@ -91,7 +91,7 @@ async function end() {
     if (error.status !== 404) problem = error.message;
   }
   asked.isEnding = false;
-  setText(find("#notice"), problem ? `${asked.id} was not ended. ${problem}` : `${asked.id} has ended.`);
+  setText(find("#notice"), problem ? `${asked.id} may still be running. ${problem}` : `${asked.id} has ended.`);
   if (dialog.open && question === asked) {
     showProgress(problem);
     if (!problem) {
