@@ -5,7 +5,7 @@ import time
 import e2b
 import pytest
 from servers.app_in_thread import app_in_thread
-from servers.browser import chromium
+from servers.browser import chromium, sign_in
 
 from sandyard.server.activity import SAMPLE_SECONDS, SAMPLES_KEPT, Sample, Slot
 from sandyard.server.errors import Refusal
@@ -35,13 +35,8 @@ def app(tmp_path, monkeypatch):
         yield app
 
 
-def sign_in(tab, server, host="127.0.0.1"):
-    tab.open(server.url.replace("127.0.0.1", f"{server.admin_key}@{host}"))
-    tab.wait_for("#connection", "Live")
-
-
 def test_a_sandbox_appears_and_is_ended_by_keyboard_after_a_confirmation(tab, server):
-    sign_in(tab, server)
+    sign_in(tab, server.url, server.admin_key)
     assert tab.texts("#no-sandboxes") == ["No sandbox is running."]
     sandbox = e2b.Sandbox.create(metadata={"note": MARKUP})
     tab.wait_for("#sandboxes .id", sandbox.sandbox_id)
@@ -71,7 +66,7 @@ def test_a_clients_text_stays_text_and_a_failure_to_end_is_shown(tab, app):
 
     app.activity.take(Slot("one", "ci", "remote", MARKUP, fail))
     app.activity.record("ci", "one", MARKUP)
-    sign_in(tab, app)
+    sign_in(tab, app.url, app.admin_key)
     tab.activate(".action button")
     tab.activate("#confirm")
     tab.wait_for("#confirm-problem", MARKUP)
@@ -86,7 +81,7 @@ def test_500_sandboxes_can_be_paged_sorted_and_searched_at_any_width(tab, app):
         slot = app.activity.take(Slot(f"s{number:03}", f"{'k' * 62}{number % 5}", "remote", "t" * 200))
         slot.samples.extend(Sample(each, number / 100, number << 20) for each in times)
     app.activity.record(slot.key, slot.id, "e" * 1000)
-    sign_in(tab, app)
+    sign_in(tab, app.url, app.admin_key)
     tab.activate("[data-order=memory]")
     tab.wait_for("[aria-sort=descending]", "Memory")
     tab.activate("#next")
@@ -119,7 +114,7 @@ def test_500_sandboxes_can_be_paged_sorted_and_searched_at_any_width(tab, app):
 
 def test_the_page_says_when_the_server_cannot_be_reached_and_recovers(tab, own_server):
     server = own_server()
-    sign_in(tab, server)
+    sign_in(tab, server.url, server.admin_key)
     server.stop()
     tab.wait_for("#problem", "The server cannot be reached.")
     server.start()

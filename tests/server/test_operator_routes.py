@@ -14,7 +14,7 @@ from sandyard.sandboxes.settings.server import ServerSettings
 from sandyard.server import activity
 from sandyard.server.activity import Activity, Sample, Slot
 from sandyard.server.errors import Refusal
-from sandyard.testing._probes import eventually
+from sandyard.testing._probes import eventually, in_background
 
 pytestmark = pytest.mark.local
 
@@ -98,6 +98,16 @@ def test_a_paused_sandbox_is_listed_last_counted_and_can_be_ended(server, admin,
     assert metric(admin, "sandyard_stored", key="client") == use["stored"] - 1
     with pytest.raises(e2b.NotFoundException):
         paused.connect()
+
+
+def test_ending_the_sandbox_of_a_program_ends_its_request(server, admin):
+    program = {"language": "bash", "code": "sleep 100", "run_timeout": 100}
+    with server.client() as client:
+        reply = in_background(lambda: client.post("/run_code", json=program))
+        [row] = eventually(lambda: overview(admin, search="run_code running")["sandboxes"]["rows"])
+        admin.delete(f"/operator/sandboxes/{row['id']}", headers={"Origin": server.url}).raise_for_status()
+        assert reply.result(60).json()["status"] != "Success"
+    assert not overview(admin, search="run_code")["sandboxes"]["rows"]
 
 
 def test_a_sandbox_is_sampled_and_is_destroyed_if_its_slot_has_no_other_way_to_end(app):

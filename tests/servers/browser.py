@@ -19,6 +19,8 @@ FLAGS = [
     "--disable-gpu",
     "--disable-dev-shm-usage",
     "--disable-background-networking",
+    "--disable-background-timer-throttling",
+    "--disable-renderer-backgrounding",
     "--disable-component-update",
     "--disable-extensions",
     "--disable-popup-blocking",
@@ -28,7 +30,7 @@ FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE *.localhost, EXCLUDE 127.0.0.1",
     "--remote-debugging-port=0",
 ]
-KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27}
+KEY_CODES = {"Tab": 9, "Enter": 13}
 
 
 @contextmanager
@@ -45,6 +47,12 @@ def chromium(folder):
         port, path = address.read_text().split()
         url = f"ws://127.0.0.1:{port}{path}"
         yield Browser(stack.enter_context(connect(url, proxy=None, max_size=None, max_queue=None, ping_interval=None)))
+
+
+def sign_in(tab, origin, key):
+    """Open the operator's page as http://KEY@host:port/, and wait until it has shown the server's state."""
+    tab.open(origin.replace("//", f"//{key}@"))
+    tab.wait_for("#connection", "Live")
 
 
 def _kill_group(pid):
@@ -80,7 +88,7 @@ class Tab:
         self.browser, self.context = browser, context
         target = browser.call("Target.createTarget", url="about:blank", **context)
         self._session = browser.call("Target.attachToTarget", flatten=True, **target)["sessionId"]
-        for domain in ("Log", "Network", "Runtime"):
+        for domain in ("Log", "Network", "Page", "Runtime"):
             self.call(f"{domain}.enable")
         self.resize(1280, 900)
 
@@ -89,6 +97,11 @@ class Tab:
 
     def open(self, url):
         return self.call("Page.navigate", url=url)
+
+    def follow_link(self, url):
+        """Go to `url` from the present page, which sends a referrer if that page allows one."""
+        self.evaluate(f"setTimeout(() => location = {json.dumps(url)})")
+        eventually(lambda: any(each["frame"]["url"] == url for each in self.events("Page.frameNavigated")))
 
     def resize(self, width, height):
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
