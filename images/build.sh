@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Build sandyard-NAME from images/NAME, for each NAME in order.
+# Build sandyard-NAME from images/NAME, for each NAME in order. `server` is built from deploy/Dockerfile and this checkout.
 #
 # Usage: [BASE=IMAGE] build.sh [--missing] NAME...
 #
@@ -7,6 +7,8 @@
 set -euo pipefail
 
 images=$(dirname "$0")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
 
 exists() {
     docker image inspect "$1" >/dev/null 2>&1
@@ -27,13 +29,22 @@ build_on() {
     local context=$images/$name
     shift 2
     echo "Building sandyard-$name on $base."
-    if [[ $name == data ]]; then
-        scratch=$(mktemp -d)
-        trap 'rm -rf "$scratch"' EXIT
-        cp "$context/Dockerfile" "$scratch"
-        context=$scratch
-        download_wheels "$base" "$context/wheels" pandas matplotlib
-    fi
+    case $name in
+        data)
+            context=$scratch/data
+            mkdir "$context" && cp "$images/data/Dockerfile" "$context"
+            download_wheels "$base" "$context/wheels" pandas matplotlib
+            ;;
+        server)
+            context=$scratch/server
+            mkdir "$context" && cp "$images/../deploy/Dockerfile" "$context"
+            python3 -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$context" "$images/.."
+            if [[ -z ${BASE:-} ]]; then
+                download_wheels "$base" "$context" "$(echo "$context"/sandyard-*.whl)[kubernetes,server]"
+                set -- "$@" --build-arg PIP_NO_INDEX=1
+            fi
+            ;;
+    esac
     docker build --quiet --force-rm --build-arg "BASE=$base" --tag "sandyard-$name" "$@" "$context"
 }
 
@@ -49,7 +60,7 @@ build_on_outside_base() {
 
 build() {
     case $1 in
-        python | data) build_on_outside_base "$1" "$1" "${BASE:-}" ;;
+        python | data | server) build_on_outside_base "$1" "$1" "${BASE:-}" ;;
         test-busybox) build_on_outside_base "$1" busybox busybox:musl ;;
         test-postgres) build_on_outside_base "$1" postgres postgres:15 ;;
         test-software) BASE='' build_on_outside_base "$1" software '' ;;

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Make a base image from Debian's packages, with no registry and no network inside any container.
 #
-# Usage: debian_base.sh TAG python|data|busybox|postgres|software
+# Usage: debian_base.sh TAG python|data|server|busybox|postgres|software
 set -euo pipefail
 
 tag=$1
@@ -19,6 +19,7 @@ leave_out() {
 case $2 in
     python) contents=(--variant=apt --include="$python") ;;
     data) contents=(--variant=apt --include="$python,fonts-wqy-microhei") ;;
+    server) contents=(--variant=apt --include="$python,bubblewrap") ;;
     busybox) contents=(--variant=extract --include=busybox-static) ;;
     postgres)
         # The query compiler, Perl and the locales make up most of the size, and the server runs without them.
@@ -36,7 +37,7 @@ case $2 in
             contents+=("--dpkgopt=path-exclude=/usr/$unused")
         done
         ;;
-    *) echo "Unknown base '$2': choose python, data, busybox, postgres or software." >&2; exit 2 ;;
+    *) echo "Unknown base '$2': choose python, data, server, busybox, postgres or software." >&2; exit 2 ;;
 esac
 
 if ! "$(dirname "$0")/../scripts/ensure_tools.sh" mmdebstrap; then

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Usage: with_cluster.sh COMMAND...
 #
-# Run COMMAND with KUBECONFIG pointing to a throw-away Kubernetes node that has Docker's sandyard-python image. The node
-# has its own mount, network, process and cgroup namespaces. COMMAND joins its network, which has no outside access.
-# Nothing in the machine's Docker is changed. This script needs root.
+# Run COMMAND with KUBECONFIG pointing to a throw-away Kubernetes node that has Docker's sandyard-python image, and a
+# sandyard-server image of this checkout. The node has its own mount, network, process and cgroup namespaces. COMMAND joins
+# its network, which has no outside access. Apart from those images, the machine's Docker is unchanged. This needs root.
 set -euo pipefail
 
 if [[ $(uname):$EUID != Linux:0 ]]; then
@@ -20,6 +20,7 @@ tools=/var/cache/sandyard/kubernetes
 "$scripts/ensure_tools.sh" ip openssl pgrep
 "$scripts/kubernetes/install.sh" "$tools"
 "$scripts/../images/build.sh" --missing python
+"$scripts/../images/build.sh" server
 export PATH=$PATH:$tools/conda/bin
 
 cgroups=()
@@ -66,7 +67,9 @@ trap 'exit 143' TERM HUP
 
 echo "Starting a Kubernetes node in $folder"
 mkdir "$folder/logs"
-docker save --output "$folder/sandyard-python.tar" sandyard-python
+for image in sandyard-python sandyard-server; do
+    docker save --output "$folder/$image.tar" "$image"
+done
 findmnt --raw --noheadings --types cgroup,cgroup2 --output TARGET,FSTYPE,FS-OPTIONS |
     grep '^/sys/fs/cgroup' >"$folder/hierarchies"
 create_cgroups

@@ -74,11 +74,13 @@ start kube-apiserver --etcd-servers http://127.0.0.1:2379 --cert-dir certs --sec
     --authorization-mode RBAC --kubelet-preferred-address-types InternalIP
 
 wait_for ctr version
-for image in pause sandyard-python; do
+for image in pause sandyard-python sandyard-server; do
     ctr --namespace k8s.io images import "$image.tar"
 done
 # By default Kubernetes always pulls an image tagged `latest`, but uses its local copy for any other tag.
-ctr --namespace k8s.io images tag docker.io/library/sandyard-python:latest localhost/sandyard-python:test
+for image in sandyard-python sandyard-server; do
+    ctr --namespace k8s.io images tag "docker.io/library/$image:latest" "localhost/$image:test"
+done
 
 wait_for kubectl get --raw /readyz
 start kube-controller-manager --kubeconfig kubeconfig --leader-elect=false --secure-port 0 \

@@ -47,11 +47,13 @@ cp "$root/boot/vmlinuz-$kernel" "$folder/vmlinuz"
 chroot "$root" python3 -m venv --without-pip /opt/venv
 site=opt/venv/lib/python3.13/site-packages
 .venv/bin/uv pip install --quiet --target "$root/$site" --python-version 3.13 --python-platform "$platform" \
-    --only-binary :all: --link-mode copy -c constraints.txt -r pyproject.toml --extra testing hypothesis
+    --only-binary :all: --link-mode copy -c constraints.txt -r pyproject.toml --extra testing --extra server \
+    --extra e2b hypothesis
 echo /opt/sandyard >"$root/$site/sandyard.pth"
 # Importing compiles the modules that the tests need, which would take the machine minutes at each boot.
 chroot "$root" /opt/venv/bin/python -E -c \
     'import deepagents, docker, hypothesis, langchain_tests.integration_tests, pydantic_settings, pytest_asyncio, typer'
+chroot "$root" /opt/venv/bin/python -E -c 'import e2b, fastapi, mcp.server, prometheus_client, uvicorn, websockets.server'
 
 # `tester` logs in, and so has a systemd user manager. `service` never does, and so has no cgroup of its own.
 for user in tester service; do

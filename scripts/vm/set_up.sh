@@ -82,6 +82,9 @@ case $name in
         as tester systemctl --user start podman.socket
         load_images tester
         ;;
+    systemd-unit)
+        provider=local user=root files=(tests/platforms/test_systemd_unit.py) environments=test_
+        ;;
     restricted)
         provider=local files=(tests/platforms/test_restricted_namespaces.py) environments=test_
         log_in

@@ -7,7 +7,8 @@
 set -euo pipefail
 
 # The slowest come first, so that all cores stay busy until the end.
-all=(gvisor rootless-podman rootless-docker docker local-arm64 local-image local-root local-user local-no-cgroup restricted)
+all=(gvisor rootless-podman rootless-docker docker local-arm64 local-image local-root local-user local-no-cgroup systemd-unit
+    restricted)
 
 folder=$(realpath -m "$1")
 shift
