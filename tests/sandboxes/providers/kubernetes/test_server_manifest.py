@@ -1,6 +1,6 @@
 """Runs deploy/kubernetes-server.yaml on the throw-away node, and uses it with E2B's SDK.
 
-The node has no ingress controller, no kube-proxy and no network policies, so the tests connect to the Service's endpoint.
+The node has no ingress controller, kube-proxy or network policies, so the test connects to the Service's endpoint.
 """
 
 import json
