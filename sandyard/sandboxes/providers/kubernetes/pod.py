@@ -17,7 +17,6 @@ ID_LABEL, OWNER_LABEL, EXPIRES_LABEL = "sandyard.id", "sandyard.owner", "sandyar
 FIRST_END_LABEL = "sandyard.first_end"
 CLOSED = {"sandyard.network": "closed"}
 SANDBOX, RELAY = "sandbox", "relay"
-HOME = "/home/sandbox"
 
 _USERS = range(1_000_000, 2_000_000)
 _VOLUME = "/.sandyard"
@@ -69,7 +68,7 @@ def describe(plan: Plan, options: KubernetesOptions) -> Json:
         sandbox["securityContext"]["capabilities"]["add"] = guest_capabilities(plan.config)
     else:
         _provide_folders(pod, own_folders(plan))
-        _provide_account(pod, user)
+        _provide_account(pod, user, *_account_of(plan))
     return pod
 
 
@@ -90,8 +89,15 @@ def own_folders(plan: Plan) -> list[str]:
     A folder inside another of them is left out, since the guest can create it.
     """
     packages = [PACKAGES_FOLDER] if plan._packages else []
-    wanted = {plan.config.workdir, HOME, *plan.mounts, *plan._copies, *packages} - {"/"}
+    _, home = _account_of(plan)
+    wanted = {plan.config.workdir, home, *plan.mounts, *plan._copies, *packages} - {"/"}
     return sorted(path for path in wanted if not any(is_within(path, other) for other in wanted - {path}))
+
+
+def _account_of(plan: Plan) -> tuple[str, str]:
+    """Return the name and the home folder of the sandbox's user."""
+    name = plan.config._user_name or "sandbox"
+    return name, f"/home/{name}"
 
 
 def _pod(plan: Plan, options: KubernetesOptions, containers: list[Json], is_closed: bool) -> Json:
@@ -166,11 +172,11 @@ def _provide_folders(pod: Json, paths: list[str]) -> None:
     ]
 
 
-def _provide_account(pod: Json, user: int) -> None:
+def _provide_account(pod: Json, user: int, user_name: str, home: str) -> None:
     """Mount an /etc/passwd and /etc/group that list the sandbox's user, since the guest cannot edit the image's."""
     files = {
-        "passwd": f"root:x:0:0::/root:/bin/sh\nsandbox:x:{user}:{user}::{HOME}:/bin/sh\n",
-        "group": f"root:x:0:\nsandbox:x:{user}:\n",
+        "passwd": f"root:x:0:0::/root:/bin/sh\n{user_name}:x:{user}:{user}::{home}:/bin/sh\n",
+        "group": f"root:x:0:\n{user_name}:x:{user}:\n",
     }
     pod["metadata"]["annotations"] = {f"sandyard.{name}": text for name, text in files.items()}
     items = [{"path": name, "fieldRef": {"fieldPath": f"metadata.annotations['sandyard.{name}']"}} for name in files]

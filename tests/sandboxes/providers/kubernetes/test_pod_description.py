@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from sandyard import Config, ConfigError, Mount
+from sandyard.sandboxes import internal
 from sandyard.sandboxes.providers import Plan
 from sandyard.sandboxes.providers.kubernetes import pod, policy, status
 from sandyard.sandboxes.providers.owner import Owner
@@ -29,6 +30,15 @@ def test_default_pod_is_restricted_and_holds_no_value_of_env():
         context = container["securityContext"]
         assert (context["runAsNonRoot"], context["allowPrivilegeEscalation"]) == (True, False)
         assert (context["capabilities"], context["seccompProfile"]) == ({"drop": ["ALL"]}, {"type": "RuntimeDefault"})
+
+
+def test_account_and_home_have_the_name_that_the_server_chose():
+    config = internal.with_user_name(Config(provider="kubernetes"), "user")
+    plan, id = Plan("00ff", Owner.current(), config, {}), pod.user_of("00ff")
+    files = pod.describe(plan, load_provider("kubernetes", config).options)["metadata"]["annotations"]
+    assert f"user:x:{id}:{id}::/home/user:/bin/sh" in files["sandyard.passwd"].splitlines()
+    assert f"user:x:{id}:" in files["sandyard.group"].splitlines()
+    assert pod.own_folders(plan) == ["/home/user", "/workspace"]
 
 
 def test_settings_reach_the_pod():

@@ -96,7 +96,7 @@ def test_server_runs_sandboxes_as_pods_and_finds_them_after_its_own_is_deleted(d
 
     # A sandbox that pauses at its timeout needs the longest ttl.
     sandbox = e2b.Sandbox.create(timeout=600, lifecycle={"on_timeout": "pause"})
-    assert sandbox.commands.run("echo kept > note; whoami; pwd").stdout.split() == ["user", "/home/user"]
+    assert sandbox.commands.run("echo kept > note; whoami; echo ~").stdout.split() == ["user", "/home/user"]
     first_end = sandbox.get_info().end_at
     sandbox.set_timeout(DAY)
     assert (sandbox.get_info().end_at - first_end).total_seconds() >= DAY - 600
