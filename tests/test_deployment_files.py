@@ -17,7 +17,7 @@ from sandyard import Config
 from sandyard.sandboxes.images.dockerfile import Dockerfile
 from sandyard.sandboxes.providers.base import DEFAULT_IMAGE
 from sandyard.sandboxes.providers.kubernetes import KubernetesProvider
-from sandyard.server.e2b.sandbox import _SPARE_SECONDS_TO_PAUSE
+from sandyard.server.e2b.instance import _SPARE_SECONDS_TO_PAUSE
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
