@@ -1,5 +1,6 @@
 """Tests how the `remote` provider reaches its server, and the features that the conformance suite leaves out."""
 
+import asyncio
 import subprocess
 import sys
 
@@ -7,10 +8,13 @@ import pytest
 from servers import package_index
 
 from sandyard import Config, ConfigError, ProviderError, Sandbox
+from sandyard.sandboxes.concurrency import background
+from sandyard.sandboxes.providers.registry import load_provider
 from sandyard.sandboxes.providers.remote import protocol
 from sandyard.sandboxes.providers.remote.connection import Server
 from sandyard.sandboxes.providers.remote.options import RemoteOptions
 from sandyard.testing._owners import state_in
+from sandyard.testing._probes import eventually
 from sandyard.testing._secrets import files_holding
 
 pytestmark = pytest.mark.local
@@ -44,6 +48,19 @@ def test_another_version_of_the_protocol_says_what_to_upgrade(config, monkeypatc
     monkeypatch.setattr(protocol, "VERSION", version)
     with pytest.raises(ProviderError, match=f"runs Sandyard .* version 1 of the remote protocol.* Upgrade {advice}"):
         Sandbox.start(config)
+
+
+@pytest.mark.slow
+async def test_a_start_that_is_cancelled_during_the_operators_setup_leaves_nothing(own_server):
+    server = own_server(setup=["sleep 600"])
+    config = Config(provider="remote", providers={"remote": {"url": server.url, "api_key": server.key}})
+    provider = load_provider("remote", config)
+    starting = asyncio.create_task(Sandbox.astart(config))
+    await asyncio.to_thread(eventually, lambda: [*server.state.glob("unnamed/*.json")])
+    starting.cancel()
+    await asyncio.wait([starting])
+    assert await background.arun(provider.list()) == []
+    assert [*server.state.glob("unnamed/*.json")] == []
 
 
 def test_the_key_is_not_stored(config, server, tmp_path, monkeypatch):

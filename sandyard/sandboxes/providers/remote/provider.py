@@ -1,14 +1,16 @@
 """Implements the remote provider, which asks a server to start, list and destroy sandboxes."""
 
+import asyncio
 import builtins
 import dataclasses
 import secrets
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from sandyard.sandboxes.concurrency import background
-from sandyard.sandboxes.errors import ConfigError, ProviderError, needing_extra
+from sandyard.sandboxes.errors import ConfigError, ProviderError, SandyardError, needing_extra
 from sandyard.sandboxes.providers.base import Enforcement, Instance, Listing, Plan, Provider
 from sandyard.sandboxes.providers.owner import Owner
 from sandyard.sandboxes.providers.remote import protocol
@@ -74,7 +76,12 @@ class RemoteProvider(Provider):
             reconnect_timeout=self.options.reconnect_timeout,
         )
         instance = RemoteInstance(await self._server(), plan.id, self.options.reconnect_timeout)
-        await instance.connect(request)
+        try:
+            await instance.connect(request)
+        except asyncio.CancelledError:
+            with suppress(SandyardError):  # The server stops the start anyway. This waits until nothing is left.
+                await asyncio.shield(background.start_task(instance.destroy()))
+            raise
         instance.base = f"{_BASE}{self.options.template or ''}/{instance.facts.system}/{config.image or ''}"
         return instance
 
