@@ -21,6 +21,7 @@ nav:
       - guides/grading-code.md
       - guides/agent-with-data.md
       - guides/web-application.md
+      - guides/running-a-server.md
       - guides/swapping-providers.md
       - guides/coming-from-e2b-or-modal.md
       - guides/troubleshooting.md
@@ -36,6 +37,9 @@ nav:
       - reference/configuration.md
       - reference/command-line.md
       - reference/providers.md
+      - reference/server.md
+      - reference/e2b.md
+      - reference/deploying.md
       - reference/compatibility.md
       - reference/security.md
       - reference/scaling.md

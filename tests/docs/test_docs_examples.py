@@ -7,6 +7,7 @@ import subprocess
 
 import manual
 import pytest
+from servers.sandyard_server import Server
 from stand_ins.model import call, last_result
 
 pytestmark = [pytest.mark.local, pytest.mark.usefixtures("reader")]
@@ -21,6 +22,7 @@ NOT_RUN = {
     "sandyard run --system-package ": "it needs a public registry; test_builds.py does the same on loopback",
     "sandyard run --dockerfile ": "it needs a public registry; test_builds.py does the same on loopback",
     "sandyard build --dockerfile ": "it needs a public registry",
+    "sandyard serve": "it runs until it is stopped; the other examples of its guide use such a server",
     "kubectl apply ": "it needs a cluster; the tests on Kubernetes apply the same file",
 }
 # Ids and times, which differ from run to run, and the padding of their columns.
@@ -40,6 +42,15 @@ def replies_to_the_guides_prompts(folder, scripted):
     scripted.script(
         call("execute", command="wc -l < regions.txt"), lambda r: last_result(r).partition("\n")[0], when="Keep a list"
     )
+
+
+@pytest.fixture
+def teams_server(tmp_path, monkeypatch):
+    (tmp_path / "server").mkdir()
+    with Server(tmp_path / "server") as server:
+        for name, value in server.variables.items():
+            monkeypatch.setenv(name, value)
+        yield
 
 
 def run_python(block):
@@ -94,6 +105,8 @@ def test_example_gives_what_it_shows(block, request, tmp_path):
         (shared := tmp_path.with_name("docs-cache")).mkdir(exist_ok=True)
         (tmp_path / "state").mkdir(0o700, exist_ok=True)
         (tmp_path / "state/cache").symlink_to(shared)
+    if block.page.stem == "running-a-server":
+        request.getfixturevalue("teams_server")
     run(block)
 
 
