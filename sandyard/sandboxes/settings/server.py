@@ -44,7 +44,7 @@ class ServerSettings(Section):
     """Patterns for the images that clients may name, such as `"python:*"`."""
 
     allow_builds: bool = False
-    """Whether clients may build templates. The steps of a build run as root, in a sandbox."""
+    """Whether clients may build templates, in a sandbox that starts as root. It needs `allow_root` too."""
 
     allow_public_traffic: bool = False
     """Whether a sandbox's ports may be reached without its token."""

@@ -37,7 +37,7 @@ class Starter:
             lambda: network.narrowed(config_of(self._config, record.environment, record.owner), record)
         )
 
-    async def start(self, name: str, config: Config, environment: Environment) -> Sandbox:
+    async def start(self, name: str | None, config: Config, environment: Environment) -> Sandbox:
         """Start a sandbox. One of the default interpreter template gets those of its packages that can be had."""
         is_default = environment.base == policy.INTERPRETER and policy.INTERPRETER not in config.server.templates
         if is_default and not (environment.snapshot or environment.image):  # A snapshot brings its own packages.

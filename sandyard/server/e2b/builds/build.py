@@ -90,7 +90,7 @@ class Build:
         environment, owner = self.record.environment, self.record.owner
         with self._table.templates.using(environment):
             config = await asyncio.to_thread(config_of, self._context.config, environment, owner)
-            return await self._table.starter.start(None, config, environment)  # type: ignore[arg-type]
+            return await self._table.starter.start(None, config, environment)
 
     def _origin(self, recipe: Recipe) -> Environment:
         if recipe.from_template:
