@@ -57,7 +57,9 @@ def limited_protocol(max_connections: int) -> type[asyncio.Protocol]:
             super().data_received(data)
             # After an early refusal, uvicorn reads and discards the rest of the body, which may never end.
             is_discarding = self.cycle and self.cycle.response_complete and self.conn.their_state is h11.SEND_BODY
-            if is_discarding or (self.conn.their_state is h11.IDLE and self.conn.trailing_data[0]):
+            if self.transport.get_protocol() is not self:  # It has become a WebSocket.
+                self._stop_waiting()
+            elif is_discarding or (self.conn.their_state is h11.IDLE and self.conn.trailing_data[0]):
                 self._await_headers(HEADER_SECONDS)
             else:
                 self._stop_waiting()

@@ -107,6 +107,7 @@ async def test_the_async_sdk_runs_commands_at_once(server):
     assert (await sandbox.get_info()).started_at.timestamp() <= began
 
 
+@pytest.mark.slow
 def test_with_allow_root_a_command_can_name_root(own_server, provider_fields):
     if not provider_fields.get("image"):
         provider_fields = {**provider_fields, "image": "sandyard-python", "providers": {"local": {"pull": False}}}

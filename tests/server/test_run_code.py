@@ -162,9 +162,8 @@ def test_the_memory_limit_applies_to_its_request_only(server):
         ({"memory_limit_MB": 1}, 400, "too little"),
         ({"files": {"a": "not base64!"}}, 400, "files.a"),
         ({"files": {"a\0": ""}}, 400, "files"),
-        ({"fetch_files": ["\ud800"]}, 400, "fetch_files"),
         ({"fetch_files": ["a"] * 1001}, 400, "1000"),
-        ({"stdin": "\ud800"}, 400, "stdin"),
+        ({"stdin": "\ud800"}, 400, "not valid JSON"),
         ({"stdin": "x" * 70_000}, 413, "64"),
     ],
 )

@@ -1,5 +1,6 @@
 """The server's limits, clients that stall or vanish, and a server that is stopped or killed."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -11,6 +12,10 @@ import e2b
 import pytest
 from e2b import Sandbox, SandboxState
 
+from sandyard import Config
+from sandyard.server.context import Context
+from sandyard.server.e2b.records import Environment, SandboxRecord
+from sandyard.server.e2b.table import SandboxTable
 from sandyard.testing._probes import eventually
 
 pytestmark = pytest.mark.local
@@ -44,8 +49,49 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
         assert raw.recv(100).startswith(b"HTTP/1.1 413")
     with server.client() as client:
         assert client.post("/v2/sandboxes", content=(b" " * (1 << 20) for _ in range(17))).status_code == 413
-        deep = client.post("/v2/sandboxes", content="[" * 100_000, headers={"Content-Type": "application/json"})
+        deep = client.post("/v2/sandboxes", content="[" * 10_000, headers={"Content-Type": "application/json"})
         assert deep.status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ({"envVars": dict.fromkeys(map(str, range(20_000)), ())}, 413),
+        ({"metadata": {"a": "x" * (300 << 10)}}, 413),
+        ({"metadata": {"a": "\udc80"}}, 400),
+    ],
+    ids=["many values", "large metadata", "not text"],
+)
+def test_a_sandbox_that_would_burden_the_server_is_not_started(server, body, status):
+    with server.client() as client:
+        reply = client.post("/v2/sandboxes", content=json.dumps(body), headers={"Content-Type": "application/json"})
+        assert (reply.status_code, client.get("/v2/sandboxes").json()) == (status, [])
+
+
+async def test_a_resume_that_is_cancelled_as_it_is_recorded_keeps_the_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("SANDYARD_HOME", str(tmp_path))
+    context, loop, save = Context(Config(provider="local"), "localhost"), asyncio.get_running_loop(), SandboxRecord.save
+    fields = {"owner": "key", "template": "base", "alias": None, "environment": Environment(base="base")}
+    sandbox = await SandboxTable(context).create(60, fields)
+    await (await sandbox.running()).box.awrite_text("file", "kept")
+    await sandbox.pause()
+
+    def cancel_and_save(record, path):
+        loop.call_soon_threadsafe(resuming.cancel)
+        eventually(resuming.cancelling)
+        save(record, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SandboxRecord, "save", cancel_and_save)
+        resuming = asyncio.create_task(sandbox.connect(60, {}))
+        await asyncio.wait([resuming])
+    assert resuming.cancelled()
+    await sandbox.disconnect()
+    await (table := SandboxTable(context)).recover()
+    [found] = table.of("key")
+    assert await (await found.running()).box.aread_text("file") == "kept"
+    await found.kill()
+    await context.close()
 
 
 def test_a_reader_that_stalls_holds_up_only_its_own_command(server, sandbox):
@@ -89,6 +135,12 @@ def test_each_quota_gives_429_and_frees_up_again(own_server):
             for _ in range(6):
                 streams.enter_context(start_without_reading(server, sandbox, "sleep 100")).recv(1)
             assert (client.get("/v2/sandboxes").status_code, other.get("/v2/sandboxes").status_code) == (429, 200)
+        eventually(lambda: client.get("/v2/sandboxes").status_code == 200)
+        deaf = sandbox.commands.run("sleep 100", background=True, stdin=True)
+        deaf.send_stdin(bytes(2 << 20))
+        for _ in range(6):  # Input that its sender has given up on must not keep its place.
+            with pytest.raises(e2b.TimeoutException):
+                deaf.send_stdin("more", request_timeout=0.3)
         eventually(lambda: client.get("/v2/sandboxes").status_code == 200)
 
 

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from starlette.requests import Request
 
 from sandyard.server import errors
+from sandyard.server.bodies import check_json
 from sandyard.server.errors import Refusal
 from sandyard.server.streams import Stream
 
@@ -69,6 +70,7 @@ async def messages(request: Request, model: type[M]) -> AsyncIterator[M]:
     decoder = Decoder()
     async for chunk in request.stream():
         for message in decoder.feed(chunk):
+            check_json(message)
             yield model.model_validate_json(message)
     decoder.finish()
 

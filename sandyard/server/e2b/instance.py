@@ -63,9 +63,11 @@ class Instance:
 
     async def destroy(self) -> None:
         running, self.running = self.running, None
-        await internal.destroy(self._name, self._context.config)
-        if running:  # Closing it first would tell the commands' clients that the sandbox may still be running.
-            await running.box.aclose()
+        try:
+            await internal.destroy(self._name, self._context.config)
+        finally:
+            if running:  # Closing it first would tell the commands' clients that the sandbox may still be running.
+                await running.box.aclose()
 
     def _adopt(self, box: Sandbox, environment: Environment) -> Running:
         internal.audit_log(box).show_variables()

@@ -9,6 +9,7 @@ from typing import Literal
 from fastapi import APIRouter, Request
 from pydantic import Base64Bytes
 
+from sandyard.server import disconnects
 from sandyard.server.bodies import LimitedBody
 from sandyard.server.credentials import basic_user
 from sandyard.server.e2b import connect
@@ -108,9 +109,10 @@ async def list_processes(running: Envd) -> dict[str, list[Listed]]:
 
 
 @router.post("/SendInput")
-async def send_input(wanted: SendInput, running: Envd) -> Empty:
+async def send_input(request: Request, wanted: SendInput, running: Envd) -> Empty:
     """Write to a command's standard input, or to its terminal."""
-    await _write(running.part(Commands).find(wanted.process), wanted.input)
+    command = running.part(Commands).find(wanted.process)
+    await disconnects.unless(disconnects.disconnection(request), _write(command, wanted.input))
     return Empty()
 
 

@@ -42,7 +42,7 @@ class Terminal(Message):
 class StartRequest(Message):
     process: ProcessConfig
     pty: Terminal | None = None
-    tag: Text | None = None
+    tag: Annotated[str, Field(max_length=1024)] | None = None
     stdin: bool = True
 
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import ProviderError, SandboxLostError, SandyardError
 from sandyard.server import errors
 from sandyard.server.activity import Slot
@@ -36,6 +37,7 @@ class E2BSandbox:
         self._instance = Instance(context, starter, record.id, self._reconnect)
         self._lock, self._is_gone = asyncio.Lock(), False
         self._timer: asyncio.TimerHandle | None = None
+        self._failures = 0  # how often in a row it could not be paused or removed at its deadline
 
     @property
     def slot(self) -> Slot | None:
@@ -147,9 +149,10 @@ class E2BSandbox:
             await self._instance.destroy()  # in case that failed when it was paused
             await self._start(self.record.model_copy(update={"environment": resized}), seconds)
         except BaseException:
-            self._instance.release_slot()
-            with suppress(SandyardError):
-                await self._instance.destroy()
+            if self.record.is_paused:  # Otherwise the running sandbox now has the only recorded copy of the files.
+                self._instance.release_slot()
+                with suppress(SandyardError):
+                    await self._instance.destroy()
             raise
         await delete_files(paused)
 
@@ -184,8 +187,9 @@ class E2BSandbox:
     async def _remove(self, reason: str | None) -> None:
         try:
             await self._instance.destroy()
-        except SandyardError as error:  # It still ends at its ttl.
-            log.warning("Sandbox %s could not be destroyed: %s", self.record.id, error)
+        except SandyardError:
+            if reason:  # Without one, the start has failed, and that is the error to report.
+                raise
         self._is_gone = True
         self._on_gone(self.record.id)
         self._instance.release_slot()
@@ -202,8 +206,12 @@ class E2BSandbox:
 
     async def _save(self, **changes: object) -> None:
         record = self.record.model_copy(update=changes)
-        await asyncio.to_thread(lambda: record.save(record.path))
-        self.record = record
+
+        def save() -> None:
+            record.save(record.path)
+            self.record = record
+
+        await background.in_thread(save)  # If this is cancelled, `self.record` must still say what the file does.
         self._set_timer()
 
     def _seconds_left(self) -> float:
@@ -227,8 +235,12 @@ class E2BSandbox:
                 else:
                     await self._remove("reached its timeout")
             except (SandyardError, OSError, Refusal) as error:
-                log.warning("Sandbox %s could not be paused: %s", self.record.id, error)
-                self._set_timer(at_least=_RETRY_SECONDS)
+                log.warning("Sandbox %s could not be paused or removed: %s", self.record.id, error)
+                self._note(f"could not be paused or removed at its timeout. {error}")
+                self._set_timer(at_least=_RETRY_SECONDS * 4 ** min(self._failures, 4))
+                self._failures += 1
+            else:
+                self._failures = 0
 
     def _note(self, text: str) -> None:
         self._context.activity.record(self.record.owner, self.record.id, text)

@@ -72,7 +72,7 @@ async def list_snapshots(
 async def fork(wanted: Fork, sandbox: OwnSandbox, table: Table) -> list[ForkResult]:
     """Start `count` sandboxes with a copy of this one's files. Each one succeeds or fails by itself."""
     seconds = lifetime(table.context, wanted.timeout)
-    fields = dict(sandbox.record) | {"idempotency_key": None}
+    fields = dict(sandbox.record) | {"idempotency_key": None, "is_paused": False}
 
     async def start() -> ForkResult:
         try:

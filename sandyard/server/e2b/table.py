@@ -18,6 +18,8 @@ from sandyard.server.e2b.starting import Starter
 from sandyard.server.e2b.templates import TemplateStore
 from sandyard.server.errors import Refusal
 
+_MAX_RECORD = 256 << 10
+
 
 class SandboxTable:
     """The running and paused sandboxes of all keys, by id."""
@@ -51,6 +53,8 @@ class SandboxTable:
         now, seconds = time.time(), policy.checked_ttl(self.context.config, seconds)
         tokens = {"access_token": secrets.token_hex(32), "traffic_token": secrets.token_hex(32)}
         record = SandboxRecord.model_validate(fields | tokens | {"id": new_id(), "created": now, "ends": now + seconds})
+        if len(record.to_bytes()) > _MAX_RECORD:
+            raise Refusal(413, f"A sandbox's metadata, variables and network can take {_MAX_RECORD >> 10} KiB together")
         if record.auto_pause:
             self._require_room_to_store(record.owner)
         sandbox = self._add(record)
