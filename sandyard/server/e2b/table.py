@@ -71,9 +71,13 @@ class SandboxTable:
         finally:
             self._being_stored[owner] -= 1
 
-    def _require_room_to_store(self, owner: str) -> None:
+    def stored(self, owner: str) -> int:
+        """Return how much of its `snapshots_per_key` a key is using."""
         kept = sum(each.record.is_paused or each.record.auto_pause for each in self.of(owner))
-        if kept + len(self.templates.of(owner)) + self._being_stored[owner] >= self.context.settings.snapshots_per_key:
+        return kept + len(self.templates.of(owner)) + self._being_stored[owner]
+
+    def _require_room_to_store(self, owner: str) -> None:
+        if self.stored(owner) >= self.context.settings.snapshots_per_key:
             raise Refusal(
                 429,
                 f"This key has {self.context.settings.snapshots_per_key} snapshots, templates and sandboxes that are "

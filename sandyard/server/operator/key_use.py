@@ -48,14 +48,13 @@ async def measure(table: SandboxTable) -> list[KeyUse]:
 
     def use_of(name: str) -> KeyUse:
         total = Total.of(slots[name])
-        kept = sum(each.record.is_paused or each.record.auto_pause for each in table.of(name))
         return KeyUse(
             name=name,
             is_admin=name in existing and existing[name].is_admin,
             is_removed=name not in existing,
             running=total.sandboxes,
             paused=paused[name],
-            stored=kept + len(table.templates.of(name)),
+            stored=table.stored(name),
             cpus=total.cpus,
             memory=total.memory,
             requests_in_progress=activity.requests_in_progress[name],
