@@ -19,7 +19,7 @@ from sandyard.sandboxes.errors import ConfigError, SandyardError
 from sandyard.sandboxes.providers.registry import choose_provider
 from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.state import paths, store
-from sandyard.server import keys, listener
+from sandyard.server import keys, listener, policy
 from sandyard.server.app import build_app
 from sandyard.server.context import Context
 
@@ -40,6 +40,7 @@ class Address:
 
 def serve(config: Config, address: Address, announce: Callable[[str, str | None], object]) -> None:
     """Serve until SIGTERM or Ctrl-C. `announce` gets the URL, and the admin key if one has just been made."""
+    policy.require_own_provider(config)
     _check_certificate(address)
     may_be_public = bool(address.certificate or address.is_behind_tls_proxy)
     with _only_server(), listener.listen(address.host, address.port, may_be_public=may_be_public) as socket:

@@ -3,6 +3,7 @@
 import json
 import math
 import signal
+import socket
 
 import pytest
 from pydantic import TypeAdapter
@@ -188,3 +189,26 @@ def test_mounts_must_fit_the_operators_disk_limit(config, tmp_path):
         assert box.run("head -c 16000000 /dev/zero > /data/fill && rm /data/fill").ok
         assert not box.run("head -c 40000000 /dev/zero > /data/fill; status=$?; rm /data/fill; exit $status").ok
         assert box.run("head -c 8000000 /dev/zero > fill").limit == "disk"
+
+
+@pytest.mark.slow
+@pytest.mark.docker
+def test_mounts_must_fit_where_the_disk_limit_is_only_watched(own_server, tmp_path):
+    server = own_server(provider="docker", image="sandyard-python", limits={"disk": "16m"})
+    options = {"remote": {"url": server.url, "api_key": server.key}}
+    mounts = {"/srv/data": Mount(tmp_path, exclude=["fill"])}
+    with Sandbox.start(provider="remote", providers=options, limits={"disk": "4m"}, mounts=mounts) as box:
+        assert box.run("head -c 8000000 /dev/zero > /srv/data/fill").ok
+        assert box.run("head -c 24000000 /dev/zero > /srv/data/fill").limit == "disk"
+        with pytest.raises(SandboxLostError, match="far larger"):  # noqa: PT012
+            box.write_bytes("/srv/data/fill", bytes(64 << 20))
+            box.run("true")
+
+
+def test_a_server_refuses_to_be_its_own_provider(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    server = Server(tmp_path, provider="remote", providers={"remote": {"url": f"http://127.0.0.1:{port}"}})
+    server.port = port
+    with pytest.raises(AssertionError, match='a server cannot use "remote"'):
+        server.start()

@@ -14,6 +14,7 @@ from sandyard.sandboxes.shared.fast_imports import Lock, SimpleQueue, partial, s
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
+    from typing import Any
 
     from sandyard.sandboxes.guest.event_loop import Callback, EventLoop
     from sandyard.sandboxes.guest.system.root_setup import RootSetup
@@ -33,8 +34,12 @@ class DiskWatch:
     routine checks it is done only when a cheap estimate says that the limit may have been reached.
     """
 
-    def __init__(self, loop: EventLoop, limit: int, root_setup: RootSetup, stop: Callback) -> None:
-        self._loop, self._limit, self._stop = loop, limit, stop
+    def __init__(self, loop: EventLoop, limits: dict[str, Any], root_setup: RootSetup, stop: Callback) -> None:
+        self._loop, self._stop = loop, stop
+        self._limit: int = limits["disk"]
+        # A `remote` client's mounts are on the server's disk, so what they hold beyond `mount_room` counts too.
+        self._mounts: list[str] = limits.get("counted_mounts", [])
+        self._mount_room: int = limits.get("mount_room", 0)
         self._root_setup = root_setup
         self._unwritable = UnwritableFolders(root_setup)
         self._file_systems = _open_file_systems(root_setup)
@@ -104,14 +109,16 @@ class DiskWatch:
 
     def _count(self, up_to: int) -> bool:
         """Measure and record the usage. Return `False`, recording nothing, if it exceeds `up_to` or is unknown."""
-        total, linked = 0, set()
+        total, linked, room = 0, set(), self._mount_room
         try:
             self._activity.add_writes_of_processes()
             activity = self._activity.totals()
-            for info in self._changed_files():
+            for info, is_in_mount in self._changed_files():
                 identity = info.st_dev, info.st_ino
                 if identity not in linked:
-                    total += max(info.st_blocks * 512, _BLOCK)
+                    size = max(info.st_blocks * 512, _BLOCK)
+                    free = min(size, room) if is_in_mount else 0
+                    total, room = total + size - free, room - free
                 if info.st_nlink != 1:
                     linked.add(identity)
                 if total > up_to:
@@ -127,12 +134,13 @@ class DiskWatch:
         self._loop.soon(partial(stopped.put, None))
         stopped.get()
 
-    def _changed_files(self) -> Iterator[os.stat_result]:
-        yield from _deleted_but_open(self._file_systems)
+    def _changed_files(self) -> Iterator[tuple[os.stat_result, bool]]:
+        """Yield the status of each file that counts, and whether it is in a mount."""
+        yield from ((info, False) for info in _deleted_but_open(self._file_systems))
         if self._root_setup.root:  # Root can also fill the files that the engine mounts, such as /etc/hosts.
-            yield from _changed_engine_files(self._root_setup)
-        for path, info in changed_files(self._root_setup, unwritable=self._unwritable):
-            yield _with_current_blocks(path, info)
+            yield from ((info, False) for info in _changed_engine_files(self._root_setup))
+        for path, info in changed_files(self._root_setup, unwritable=self._unwritable, with_mounts=self._mounts):
+            yield _with_current_blocks(path, info), bool(self._mounts) and self._root_setup.is_mounted(path)
 
 
 def _with_current_blocks(path: str, info: os.stat_result) -> os.stat_result:

@@ -61,7 +61,7 @@ class Limits:
         if "disk" in self._enforced_here:
             from sandyard.sandboxes.guest.limits.disk import DiskWatch
 
-            self._disk = DiskWatch(loop, settings["limits"]["disk"], root_setup, self._stop_writers)
+            self._disk = DiskWatch(loop, settings["limits"], root_setup, self._stop_writers)
         self._guest_threads = 0
         self._was_full = False
 

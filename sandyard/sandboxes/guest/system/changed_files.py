@@ -11,7 +11,7 @@ from sandyard.sandboxes.shared.fast_imports import Lock, suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Generator, Iterator
+    from collections.abc import Callable, Collection, Generator, Iterator
 
     from sandyard.sandboxes.guest.system.root_setup import RootSetup
 
@@ -26,10 +26,12 @@ def changed_files(
     check: Callable[[], None] = lambda: None,
     unwritable: UnwritableFolders | None = None,
     with_moved: bool = False,
+    with_mounts: Collection[str] = (),
 ) -> Generator[tuple[str, os.stat_result], None, None]:
     """Yield the path and status of everything outside the mounts that has changed, parents first.
 
-    The files of a snapshot's layer count as changed, as they would if the snapshot had been restored.
+    The files of a snapshot's layer count as changed, as they would if the snapshot had been restored. The mounts
+    in `with_mounts` are walked too.
 
     A changed folder is made readable until the walk ends, whatever its mode. Folders in `unwritable` are skipped.
     Renaming a folder does not update the timestamps of its contents, so `with_moved` also yields the contents of every
@@ -48,7 +50,7 @@ def changed_files(
                 continue
             folder = (changed or unchanged).pop()
             for path, info in _entries(folder):
-                if path in root_setup.excluded_paths:
+                if path in root_setup.excluded_paths and path not in with_mounts:
                     continue
                 # On a cloud machine, files of other users were changed by the vendor's own programs.
                 # Root can give a file to anyone, so under that profile all files count.
@@ -147,6 +149,7 @@ class UnwritableFolders:
         is_whole, outermost = True, []
         for path, info in _entries(folder):
             if path in self._root_setup.excluded_paths or stat.S_ISLNK(info.st_mode):
+                is_whole = is_whole and not self._root_setup.is_mounted(path)  # A walk may have to reach a mount.
                 continue
             if info.st_uid == self._root_setup.uid or info.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
                 is_whole = False
