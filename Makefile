@@ -21,6 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+INSTALL_BESIDE := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --upgrade --target
 
 # Many tests spend their time waiting, so more workers than cores still pay. gVisor needs the cores itself.
 WORKERS := $(if $(filter gvisor,$(PROVIDER)),1,4)
@@ -91,8 +92,8 @@ demo: $(INSTALLED) engine-local ## Chart a CSV with pandas in a sandbox and stop
 test: lint bytecode $(ENGINES) ## Lint, then run the main suites on local and Docker
 	$(PYTEST) $(TESTS) -m "not slow"
 
-test-slow: bytecode docs $(ENGINES) ## Run the tests that `make test` leaves out
-	@scripts/ensure_tools.sh node javac gcc g++
+test-slow: bytecode docs $(INSTALLED)-older-e2b $(ENGINES) ## Run the tests that `make test` leaves out
+	@scripts/ensure_tools.sh node javac gcc g++ chromium
 	$(PYTEST) $(TESTS) -m slow
 	$(if $(PROVIDER),,$(PYTEST) tests/conformance/test_providers.py --provider remote -k "$(REMOTE_SAMPLE)")
 	$(AS_PLAIN_USER) -k "not ($(SAME_FOR_ANY_USER))"
@@ -172,4 +173,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 $(INSTALLED)-docs: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[docs]' -c constraints.txt
+	@touch $@
+
+# The OpenAI Agents SDK pins the first. The interpreter's SDK ignores E2B_SANDBOX_URL in 2.8.
+$(INSTALLED)-older-e2b: $(INSTALLED)
+	$(INSTALL_BESIDE) $(VENV)/older-e2b/2.31.0 e2b==2.31.0
+	$(INSTALL_BESIDE) $(VENV)/older-e2b/2.45.1 e2b==2.45.1 e2b-code-interpreter==2.9.1
 	@touch $@

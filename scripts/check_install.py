@@ -30,6 +30,8 @@ NEEDING_EXTRA = {
     "modal": "sandyard.sandboxes.providers.modal.account",
     "otel": "opentelemetry.trace",
     "postgres": "sandyard.agent.storage.postgres",
+    "remote": "websockets.asyncio.client",
+    "server": "sandyard.server.main",
     "testing": "sandyard.testing",
 }
 HARBORS_PYTHON = (3, 12)

@@ -16,6 +16,7 @@ from sandyard.sandboxes.providers.base import DEFAULT_IMAGE
 from sandyard.sandboxes.providers.registry import provider_class
 from sandyard.sandboxes.settings.agent import AgentSettings
 from sandyard.sandboxes.settings.config import Network
+from sandyard.sandboxes.settings.server import ServerSettings
 from sandyard.sandboxes.settings.tables import BuildSettings
 from sandyard.sandboxes.state import audit
 
@@ -86,11 +87,12 @@ def options(*providers):
 TOP_LEVEL = {
     key: field
     for key, field in fields(Config).items()
-    if key not in ("limits", "network", "build", "agent", "providers")
+    if key not in ("limits", "network", "build", "agent", "server", "providers")
 }
 SETTINGS = {
     "keys": TOP_LEVEL | fields(Limits, "limits.") | fields(Network, "network.") | fields(BuildSettings, "build."),
     "agent": fields(AgentSettings),
+    "server": fields(ServerSettings),
     "providerslocal": options("local"),
     "providersdocker": options("docker"),
     "providerskubernetes": options("kubernetes"),
