@@ -100,9 +100,9 @@ def soak(provider, commands, cycles):
     return f"{provider}: {commands} commands, {cycles} sandboxes", before, after
 
 
-def report(title, before, after):
+def report(title, before, after, memory_tolerance=MEMORY_TOLERANCE):
     print(title)
-    leaks = [name for name in before if after[name] - before[name] > (MEMORY_TOLERANCE if name == "memory" else 0)]
+    leaks = [name for name in before if after[name] - before[name] > (memory_tolerance if name == "memory" else 0)]
     for name in before:
         print(f"  {name:12}{before[name]:>12}{after[name]:>12}  {'LEAK' if name in leaks else ''}")
     return not leaks

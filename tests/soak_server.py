@@ -20,7 +20,8 @@ from sandyard.sandboxes.providers.local.fork_server.server import IDLE_SECONDS a
 from sandyard.server.listener import IDLE_SECONDS as CONNECTION_SECONDS
 
 LANES = 8
-WARM_UP_REQUESTS = 1000
+WARM_UP_REQUESTS = 5000
+MEMORY_TOLERANCE = 16 << 20  # The free space between the server's live objects grows for thousands of requests.
 _PR_SET_CHILD_SUBREAPER = 36
 _KEPT_ON_PURPOSE = ("audit", "locks")  # The log is rotated, and names are hashed into a fixed set of lock files.
 
@@ -142,7 +143,7 @@ def census(server, others):
 
 
 def soak_server(sandboxes, requests):
-    """Return a title, and the counts before and after."""
+    """Return a title, the counts before and after, and how much the memory may grow."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # A process that the server detaches is then ours.
     others, chance = set(descendants(os.getpid())), random.Random(0)
     quotas = dict.fromkeys(("sandboxes_per_key", "max_sandboxes"), sandboxes + 100)
@@ -151,4 +152,5 @@ def soak_server(sandboxes, requests):
         asyncio.run(work(server, sandboxes, min(requests, WARM_UP_REQUESTS), chance))
         before = census(server, others)
         asyncio.run(work(server, sandboxes, requests, chance))
-        return f"server: {sandboxes} sandboxes at once, {requests} requests", before, census(server, others)
+        after = census(server, others)
+    return f"server: {sandboxes} sandboxes at once, {requests} requests", before, after, MEMORY_TOLERANCE
