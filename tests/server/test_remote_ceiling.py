@@ -100,6 +100,7 @@ def test_a_call_above_the_ceiling_is_refused_and_the_sandbox_goes_on(config):
             (lambda: raw_call(box, "run", command="touch ran", timeout=math.nan, keep=1), "timeout: "),
             (lambda: raw_call(box, "run", command="touch ran", timeout=1, keep=1, later=1), "runs Sandyard .*later"),
             (lambda: raw_call(box, "stay"), "started with a name"),
+            (lambda: raw_call(box, "run", command=[0] * 30_000), "more than 20000 values"),
         ):
             with pytest.raises(ConfigError, match=reason):
                 call()

@@ -156,4 +156,8 @@ def _config_for_setup(terms: Terms) -> Config:
         operators.workdir,
         operators.secrets,
     )
+    # Lower limits could make a step fail unnoticed, and every key would then get the incomplete result.
+    is_usual &= all(
+        getattr(config.limits, name) == getattr(operators.limits, name) for name in ("memory", "pids", "disk")
+    )
     return config if is_usual and set(config.network.allow) <= set(hosts) else config.merge(cache_setup=False)

@@ -57,8 +57,7 @@ class Relay:
                 self._stop_events()
                 self._finish(number, frames.REPLY, to_json(None))
         await self._session.channel.drain()
-        if self._terms.folders.mounts:
-            await self._hosted._count_input(len(data))
+        await self._hosted._count_input(len(data))
 
     @on_loop
     async def close(self) -> None:

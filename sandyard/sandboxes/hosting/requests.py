@@ -20,6 +20,8 @@ from sandyard.sandboxes.shared import frames, protocol
 
 _STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 _HOST_ONLY = ("fill_layer", "changeable")  # the file operations that only the start of a sandbox needs
+# Each value that is validated takes the shared event loop several microseconds. Those of a sync are only passed on.
+_MOST_VALUES, _MOST_VALUES_OF_FILE_CALL = 20_000, 1_000_000
 _PATH_REFERENCES = ("$PATH", "${PATH}")
 
 _Seconds = Annotated[float, Field(gt=0)]
@@ -133,10 +135,12 @@ class Request(NamedTuple):
 
 def checked(body: bytes, terms: Terms, is_disk_watched: bool) -> Request:
     """Return the request in the body of a frame. Raises `ConfigError` if it is malformed or not allowed."""
-    arguments = _validated(_Head, _from_json(body))
+    arguments = _validated(_Head, _from_json(body, _MOST_VALUES_OF_FILE_CALL))
     operation, window = arguments.pop("op"), arguments.pop("window")
     if operation not in _SHAPES:
         raise ConfigError(f"The server, which runs Sandyard {release()}, does not allow the operation {operation!r}")
+    if _SHAPES[operation] is not _FileCall:
+        _require_few_values(body, _MOST_VALUES)
     is_first_python_call = operation == "python_call" and "program" in arguments
     if operation == "python_call":  # The server chooses these itself.
         for key in ("program", "interrupt", "max_answer"):
@@ -156,7 +160,13 @@ def checked(body: bytes, terms: Terms, is_disk_watched: bool) -> Request:
     return Request(operation, window, arguments, logged)
 
 
-def _from_json(text: bytes | str) -> object:
+def _require_few_values(text: bytes, most: int) -> None:
+    if len(text) > most and frames.count_values(text) > most:
+        raise ConfigError(f"The request has more than {most} values, which is this server's limit")
+
+
+def _from_json(text: bytes, most_values: int) -> object:
+    _require_few_values(text, most_values)
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -198,7 +208,7 @@ def _split_at_reference(folders: list[str]) -> tuple[list[str], bool, list[str]]
 
 
 def _prepare_python(arguments: dict[str, Any], terms: Terms, is_first: bool) -> dict[str, str]:
-    request = _validated(_Code, _from_json(arguments["request"]))
+    request = _validated(_Code, _from_json(arguments["request"].encode(errors="surrogatepass"), _MOST_VALUES))
     arguments.update(request=json.dumps(request), interrupt=INTERRUPT, max_answer=MAX_ANSWER)
     if is_first:
         arguments["program"] = program_source(terms.config.preload)

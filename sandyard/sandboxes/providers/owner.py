@@ -30,7 +30,7 @@ class Owner(NamedTuple):
         """Return the `Owner` that has this `label`, or `None` if the label is malformed."""
         try:
             realm, pid, started = label.split("_")
-            return cls(realm, int(pid), int(started))
+            return cls(realm, int(pid), int(started)) if 0 < int(pid) < 1 << 31 else None
         except ValueError:
             return None
 

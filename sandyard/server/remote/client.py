@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -16,6 +16,8 @@ from sandyard.sandboxes.shared.frames import ProtocolError
 
 MAX_BACKLOG = 128 << 20
 """How much output the server holds for one client. Flow control keeps an honest client below this."""
+MAX_BACKLOG_OF_KEY = 4 * MAX_BACKLOG
+_SMALL_BACKLOG = 1 << 20  # A client with less is not the one to drop.
 
 
 class Client:
@@ -30,6 +32,7 @@ class Client:
         self._deadline = self._loop.call_later(grace, self.drop)
         self._is_finished = False
         self._gone = asyncio.Event()
+        self.of_same_key: Collection[Client] = (self,)
 
     async def serve(self) -> None:
         """Pass the client's frames to the relay until the client has gone or been finished. Then stop its calls."""
@@ -105,7 +108,13 @@ class Client:
             self._loop.call_soon_threadsafe(self._send, frame)
 
     def _send(self, frame: bytes) -> None:
-        if self._link.stream.backlog > MAX_BACKLOG:
+        backlog = self._link.stream.backlog
+        if (
+            backlog > _SMALL_BACKLOG
+            and sum(each._link.stream.backlog for each in self.of_same_key) > MAX_BACKLOG_OF_KEY
+        ):
+            self.drop()
+        elif backlog > MAX_BACKLOG:
             self.finish(f"the server had {format_size(MAX_BACKLOG)} of output that this client had not read")
         if not (self._is_finished or self._link.has_ended):
             self._link.put(frame)

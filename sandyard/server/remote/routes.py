@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from sandyard.sandboxes.errors import ConfigError, PermanentError
 from sandyard.sandboxes.providers.remote import protocol
 from sandyard.server import errors, policy
+from sandyard.server.bodies import check_json
 from sandyard.server.context import Context
 from sandyard.server.dependencies import AnyKey
 from sandyard.server.remote.client import Client
@@ -74,6 +75,7 @@ async def _answer(table: RemoteTable, key: str, text: str) -> tuple[Client | Non
 def _parse(text: str) -> protocol.AnyRequest:
     if len(text) > _MAX_REQUEST:
         raise ConfigError(f"The settings are over this server's limit of {_MAX_REQUEST >> 20} MiB")
+    check_json(text.encode())
     try:
         envelope = protocol.Envelope.decode(text)
     except ValueError:
@@ -89,7 +91,7 @@ def _parse(text: str) -> protocol.AnyRequest:
 
 def _failure(error: Exception) -> protocol.Failure:
     refusal = errors.as_refusal(error)
-    if refusal.status_code in (400, 404) and not isinstance(error, OSError):
+    if refusal.status_code in (400, 404, 413) and not isinstance(error, OSError):
         return protocol.Failure(error="config", message=refusal.detail)
     is_permanent = isinstance(error, PermanentError) or refusal.status_code == 410
     return protocol.Failure(error="permanent" if is_permanent else "temporary", message=refusal.detail)

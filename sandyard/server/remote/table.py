@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from collections import defaultdict
 
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.providers.registry import first_available
@@ -24,6 +25,7 @@ class RemoteTable:
         self._context = context
         self._sandboxes: dict[str, RemoteSandbox] = {}
         self._clients: dict[str, Client] = {}
+        self._clients_of_key: defaultdict[str, set[Client]] = defaultdict(set)
 
     async def recover(self) -> None:
         """Find the named sandboxes that an earlier server left."""
@@ -101,10 +103,20 @@ class RemoteTable:
             raise
 
     async def _connect(self, sandbox: RemoteSandbox, grace: float) -> tuple[Client, protocol.Connected]:
+        # A client that has been cut off has no request in progress, but the server still holds its output.
+        of_key, most = self._clients_of_key[sandbox.record.key], self._context.settings.requests_per_key
+        if len(of_key) >= most:
+            raise Refusal(429, f"This key has {most} clients that are connected or may reconnect, which is its limit")
         client, reply = await sandbox.connect(grace)
-        self._clients[client.token] = client
-        self._context.start_task(client.wait_until_gone()).add_done_callback(lambda _: self._clients.pop(client.token))
+        self._clients[client.token], client.of_same_key = client, of_key
+        of_key.add(client)
+        self._context.start_task(self._forget_when_gone(client))
         return client, reply
+
+    async def _forget_when_gone(self, client: Client) -> None:
+        await client.wait_until_gone()
+        del self._clients[client.token]
+        self._clients_of_key[client.key].remove(client)
 
     def _add(self, record: RemoteRecord, *, is_new: bool) -> RemoteSandbox:
         sandbox = RemoteSandbox(self._context, record, lambda: self._sandboxes.pop(record.name, None), is_new=is_new)

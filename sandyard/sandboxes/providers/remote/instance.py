@@ -84,6 +84,7 @@ class RemoteInstance(Instance):
         if asked.timeout != Limits().timeout:  # Sandyard's own temporary sandboxes have other defaults.
             limits["timeout"] = asked.timeout
         limits["timeout"] = min(limits["timeout"], facts.max_timeout or math.inf)
+        limits["output"] = min(limits["output"], asked.output)  # It bounds this process's memory.
         chosen = {"user": facts.user, "workdir": facts.workdir, "ttl": facts.ttl}
         changes = {key: value for key, value in chosen.items() if value != getattr(config, key)}
         return config.model_copy(update={**changes, "limits": Limits.model_construct(asked.model_fields_set, **limits)})
