@@ -27,8 +27,8 @@ INSTALL_BESIDE := $(BIN)/python -m pip install --quiet --disable-pip-version-che
 WORKERS := $(if $(filter gvisor,$(PROVIDER)),1,4)
 PYTEST := $(BIN)/pytest -q --numprocesses $(WORKERS) --dist worksteal $(if $(PROVIDER),--provider $(PROVIDER))
 
-# A folder must be named for its conftest.py to print the table of providers. `make test-compat` runs compatibility/.
-TESTS := $(filter-out %/stand_ins/ %/compatibility/ %/__pycache__/,$(wildcard tests/*/)) $(wildcard tests/test_*.py)
+# A folder must be named for its conftest.py to print the table of providers. Two folders have targets of their own.
+TESTS := $(filter-out %/stand_ins/ %/compatibility/ %/adapters/ %/__pycache__/,$(wildcard tests/*/)) $(wildcard tests/test_*.py)
 
 # The vendors run against stand-ins on loopback, unless LIVE=1.
 VENDORS := e2b modal daytona
@@ -79,7 +79,7 @@ REMOTE_SAMPLE := test_allow_ or test_secret_ or test_fork_has or test_forwarded_
 	test_named_sandbox_keeps or test_s1_closing or test_s1_sandbox_ends_with or test_s2_cancelled or test_s3_removal or \
 	test_l3_mounts or test_extend_can or test_graded or test_process_terminal or test_root_snapshot
 
-.PHONY: bytecode help demo test test-slow test-compat test-all test-pythons test-lowest test-vm docs lint sandbox-test install-test dist bench scale soak images test-images image-tools engine-local engine-docker engine-local-image engine-software
+.PHONY: bytecode help demo test test-slow test-compat test-adapters test-all test-pythons test-lowest test-vm docs lint sandbox-test install-test dist bench scale soak images test-images image-tools engine-local engine-docker engine-local-image engine-software
 # Two package installations at once would fight over one lock.
 .NOTPARALLEL:
 
@@ -102,7 +102,11 @@ test-slow: bytecode docs $(INSTALLED)-older-e2b $(ENGINES) ## Run the tests that
 test-compat: bytecode engine-local-image engine-software ## Do everyday work in a plain container and in sandboxes, and compare
 	$(BIN)/pytest -q tests/compatibility
 
-test-all: test test-slow test-compat ## Run every test that this machine can, naming those it skips
+test-adapters: $(INSTALLED) engine-local-image ## Run the adapters' tests and their frameworks' own suites, on Python 3.12
+	scripts/with_frameworks.sh mypy --cache-dir .frameworks_cache/mypy sandyard/adapters/*.py
+	scripts/with_frameworks.sh pytest -q --numprocesses $(WORKERS) --dist worksteal tests/adapters
+
+test-all: test test-slow test-compat test-adapters ## Run every test that this machine can, naming those it skips
 
 test-pythons: $(INSTALLED) engine-local-image ## Run the core suites on each supported Python; PYTHONS=host:guest or SUITES=names do less
 	SUITES="$(SUITES)" WORKERS=$(WORKERS) scripts/pythons/test.sh $(PYTHONS)
