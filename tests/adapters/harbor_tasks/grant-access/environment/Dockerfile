@@ -1,0 +1,3 @@
+FROM sandyard-python
+RUN useradd --create-home alice
+USER alice

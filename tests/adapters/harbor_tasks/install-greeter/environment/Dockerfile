@@ -1,0 +1,3 @@
+FROM sandyard-python
+ENV GREETING_FILE=greeting.txt
+WORKDIR /app
