@@ -173,6 +173,10 @@ def test_files_watchers_and_ports_on_every_provider(own_server, provider_fields,
     assert sandbox.files.get_info("a").owner == "user"
     sandbox.commands.run("python3 -m http.server 8000 --bind 127.0.0.1", background=True)
     eventually(lambda: "a/" in _get(sandbox, 8000))
+    assert sandbox.files.make_dir("/new $top/inner")
+    assert {(each.owner, each.group) for each in map(sandbox.files.get_info, ["/new $top", "/new $top/inner"])} == {
+        ("user", "user")
+    }
     if not allow_root:
         with pytest.raises(e2b.InvalidArgumentException, match=r"server\.allow_root"):
             sandbox.files.write("file", "", user="root")
@@ -185,6 +189,11 @@ def test_files_watchers_and_ports_on_every_provider(own_server, provider_fields,
             refused("/root/secret/file")
     with pytest.raises(e2b.InvalidArgumentException, match="Permission denied"):
         sandbox.files.watch_dir("/root/secret")
+    sandbox.commands.run("ln -s /etc link")
+    for path in ("/etc/new", "link/new"):
+        with pytest.raises(e2b.InvalidArgumentException, match="Permission denied"):
+            sandbox.files.make_dir(path)
+    assert sandbox.files.get_info("/etc").owner == "root"
     with pytest.raises(e2b.InvalidArgumentException, match="no user"):
         sandbox.files.watch_dir("/", user="nobody-at-all")
     watcher = sandbox.files.watch_dir("secret", user="root")

@@ -1,6 +1,7 @@
 """The routes of envd's filesystem service: describing, listing, changing and watching a sandbox's files."""
 
 import asyncio
+import functools
 import json
 import math
 import stat
@@ -27,6 +28,8 @@ from sandyard.server.errors import Refusal
 from sandyard.server.streams import Stream
 
 router = APIRouter(prefix="/filesystem.Filesystem", tags=["E2B: filesystem"])
+
+_SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 # An empty path means the home folder, which nobody means to move or delete.
 _GivenPath = Annotated[Text, Field(min_length=1)]
@@ -82,7 +85,12 @@ async def make_folder(wanted: PathRequest, running: Envd, user: User) -> dict[st
     path = running.path(wanted.path, user)
     await _refuse_existing_folder(running, path, user)
     try:
-        await running.box.amkdir(path, user=running.user(user))
+        try:
+            await running.box.amkdir(path, user=running.user(user))
+        except PermissionError:
+            if not await _make_top_folder(running, path, user):
+                raise
+            await running.box.amkdir(path, user=running.user(user))
     except FileExistsError:  # The SDKs would take `already_exists` to mean that it is a folder.
         raise Refusal(400, f"{path}: The path exists, but is not a folder") from None
     return await _entry(running, path, user)
@@ -156,6 +164,20 @@ async def _entry(running: Running, path: str, user: str) -> dict[str, EntryInfo]
         return {"entry": entry_info(await _details(running, path, user))}
     except NotADirectoryError as error:  # The SDKs' `exists` is false only for `not_found`.
         raise Refusal(404, f"{error.filename}: {error.strerror}") from None
+
+
+async def _make_top_folder(running: Running, path: str, user: str) -> bool:
+    """Create the first folder of `path` as root and give it to the user. Return False if that cannot be done.
+
+    The OpenAI Agents SDK creates `/workspace` as the default user, who cannot write in `/` if the sandbox has root.
+    Root creates nothing deeper, because a link that the user made could lead it anywhere.
+    """
+    if not (name := running.user(user)):
+        return False
+    run = functools.partial(running.box.arun, cwd="/", env={"PATH": _SYSTEM_PATH})
+    owner = await run(["sh", "-c", 'echo "$(id -u):$(id -g)"'], user=name)
+    top = "/" + path.lstrip("/").partition("/")[0]
+    return (await run(["sh", "-c", 'mkdir -- "$1" && chown -h -- "$2" "$1"', "sh", top, owner.stdout.strip()])).ok
 
 
 async def _refuse_existing_folder(running: Running, path: str, user: str) -> None:
