@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.concurrency.background import blocking, on_loop
@@ -140,6 +140,16 @@ class Sandbox(FileMethods, Closeable):
         This is a digest if the image was built, or if the sandbox was started from a snapshot.
         """
         return self._session.image
+
+    @property
+    def image_config(self) -> Mapping[str, Any] | None:
+        """The image's own `User`, `WorkingDir`, `Entrypoint` and `Cmd`, under those keys. An unset one is empty.
+
+        Use it to run an image as a container engine would. It is `None` if the sandbox runs the host's system, was
+        attached to, or has a provider that does not report these.
+        """
+        found = self._session.instance._image_config
+        return found and MappingProxyType(found)
 
     @property
     def config(self) -> Config:

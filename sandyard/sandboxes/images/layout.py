@@ -35,6 +35,9 @@ class _Manifest(BaseModel):
 class _Defaults(BaseModel):
     env: list[Annotated[str, Field(pattern=r"^[^\x00]*$")]] | None = Field(None, alias="Env")
     user: str | None = Field(None, alias="User", pattern=r"^[^\x00]*$")
+    working_dir: str | None = Field(default=None, alias="WorkingDir")
+    entrypoint: list[str] | None = Field(default=None, alias="Entrypoint")
+    cmd: list[str] | None = Field(default=None, alias="Cmd")
 
 
 class _Configuration(BaseModel):
@@ -55,6 +58,7 @@ class Layout:
         self.digest = blob.digest
         """The digest of the manifest, which covers the layers and the configuration."""
         self.layers = manifest.layers
+        self.config = defaults.model_dump(by_alias=True)
         self.user = defaults.user or ""
         self.env = {key: value for key, _, value in (entry.partition("=") for entry in defaults.env or ()) if key}
 

@@ -22,6 +22,7 @@ from sandyard.sandboxes.cache.holder import CacheHolder
 from sandyard.sandboxes.channel import bootstrap
 from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import ProviderError, printable
+from sandyard.sandboxes.providers.image_config import ImageConfig
 from sandyard.sandboxes.providers.owner import Owner
 from sandyard.sandboxes.settings.config import Config, Mount
 from sandyard.sandboxes.settings.section import Section, as_config_error
@@ -189,6 +190,9 @@ class Instance(ABC):
 
     _binds_packages = False
     """Whether the provider has mounted `Plan._packages` read-only. If not, Sandyard copies the packages in."""
+
+    _image_config: ImageConfig | None = None
+    """The value of `Sandbox.image_config`."""
 
     _has_guest_code = False
     """Whether the guest's modules are already loaded, so that it must be sent only its settings."""

@@ -21,6 +21,7 @@ from sandyard.sandboxes.providers.docker.instance import (
     PackagesNotVisibleError,
     remove,
 )
+from sandyard.sandboxes.providers.image_config import image_config
 from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.shared.posix_paths import is_utf_8
 
@@ -207,6 +208,7 @@ class Daemon:
             settings["image_is_lower_layer"] = True
         instance.guest_settings = settings
         instance.address, instance.base = {"python": start_python}, image["Id"]
+        instance._image_config = image_config(image["Config"])
         try:
             await instance.start(plan, body, python)
         except BaseException:

@@ -52,6 +52,7 @@ class ImageStart:
         settings["image_is_lower_layer"] = True
         instance.guest_settings = {**instance.guest_settings, **settings}
         instance.base, instance.binds_mounts = facts.digest, self._binds_mounts
+        instance._image_config = facts.config
         return instance
 
     async def _use_portable_python(self) -> None:

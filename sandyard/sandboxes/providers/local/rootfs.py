@@ -17,6 +17,7 @@ from sandyard.sandboxes.concurrency import background
 from sandyard.sandboxes.errors import PermanentError, ProviderError
 from sandyard.sandboxes.images.fetch import room_in
 from sandyard.sandboxes.images.layout import Layout
+from sandyard.sandboxes.providers.image_config import ImageConfig, image_config
 from sandyard.sandboxes.providers.local import bubblewrap, id_maps, launcher
 from sandyard.sandboxes.providers.local.id_maps import IdMap
 from sandyard.sandboxes.settings.provider_names import UNPACKS_IMAGES
@@ -37,6 +38,7 @@ class Facts(store.Stored):
     """The uid and gid that commands have by default."""
     users: dict[str, tuple[int, int]]
     has_python: bool
+    config: ImageConfig | None = None
 
     @classmethod
     def remedy(cls, path: Path) -> str:
@@ -149,8 +151,9 @@ def _prepare(entry: Path, layout: Layout, ids: IdMap) -> list[str]:
 
 def _save_facts(entry: Path, layout: Layout) -> None:
     report = entry / "report.json"
+    described = {"digest": layout.digest, "env": layout.env, "config": image_config(layout.config)}
     try:
-        facts = Facts.model_validate({**json.loads(report.read_bytes()), "digest": layout.digest, "env": layout.env})
+        facts = Facts.model_validate({**json.loads(report.read_bytes()), **described})
     except (ValueError, TypeError) as error:
         raise ProviderError(f"The image {layout.name} was not unpacked completely. Try again") from error
     facts.save(entry / "image.json")

@@ -38,7 +38,7 @@ class RemoteInstance(Instance):
     async def connect(self, request: protocol.Start | protocol.Attach) -> None:
         # A start has no time limit, because the server may have to fetch an image and run the operator's setup.
         self._connection, self.facts = await self._server.open(request, protocol.Connected, seconds=None)
-        self.root_size = self.facts.root_size
+        self.root_size, self._image_config = self.facts.root_size, self.facts.image_config
         self._enforcement = {str(limit): how for limit, how in self.facts.enforcement.items()}
         self._keeping = background.start_task(self._keep_connected())
 

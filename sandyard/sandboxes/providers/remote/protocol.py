@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, TypeAdapter
 
+from sandyard.sandboxes.providers.image_config import ImageConfig
 from sandyard.sandboxes.settings.tables import Limits, ShellName
 from sandyard.sandboxes.settings.values import SandboxPath, Variables
 
@@ -132,6 +133,7 @@ class Connected(Description):
     max_timeout: PositiveFloat | None
     ttl: PositiveFloat | None
     root_size: int | None
+    image_config: ImageConfig | None = None
 
 
 class Entry(Reply):
