@@ -43,6 +43,7 @@ class Figure(StrEnum):
     TASK_CPU = "a batch's own CPU for each task"
     LOGIN_SHELL = "run `/bin/bash -l -c true`"
     PROGRAMS = "200 small Python programs"
+    EVALUATION = "an Inspect evaluation of 50 samples"
     CLI = "a whole `run` process"
     GUEST_MEMORY = "idle guest"
     PROXY = "100 MB through the proxy"

@@ -22,6 +22,7 @@ SERVER_OFF = Subject("Sandyard, server off", partial(Sandbox.start, **_NO_FORK_S
 RELEASE = Subject(f"release {RELEASE_COMMIT}", LocalBackend)  # Its trial runs it with that commit's package.
 SERVE = Subject("Sandyard serve", servers.sandyard_serve)
 EMPTY_HANDLER = Subject("empty handler", servers.empty_handler)
+INSPECT_LOCAL = Subject("Inspect's local", BareShell)  # Its trial has Inspect run the commands, unconfined.
 BARE = Subject("no sandbox", BareShell)
 PLAIN = Subject("plain Docker", partial(PlainDocker, IMAGE))
 DOCKER_CLI = Subject("docker CLI", partial(DockerCopy, IMAGE))

@@ -13,7 +13,18 @@ from benchmarks import __main__ as command
 from benchmarks import chart, report
 from benchmarks.figures import MB, Figure, Samples, rounded
 from benchmarks.measure import Row, measure
-from benchmarks.subjects import BARE, DOCKER, EMPTY_HANDLER, LOCAL, PLAIN, RELEASE, SANDLOCK, SERVE, SWE_REX
+from benchmarks.subjects import (
+    BARE,
+    DOCKER,
+    EMPTY_HANDLER,
+    INSPECT_LOCAL,
+    LOCAL,
+    PLAIN,
+    RELEASE,
+    SANDLOCK,
+    SERVE,
+    SWE_REX,
+)
 from benchmarks.targets import judge
 from benchmarks.trials import Subject, batch, calls, timed
 
@@ -69,6 +80,12 @@ def test_the_sdks_own_cost_is_not_held_against_the_server(seconds, reached, is_m
 @pytest.mark.parametrize(("seconds", "is_missed"), [(2, False), (2.1, True)])
 def test_run_code_is_held_to_half_of_a_batchs_rate(seconds, is_missed):
     assert outcomes({Figure.PROGRAMS: taken({SERVE: [seconds], LOCAL: [1]})}) == [(SERVE, seconds, is_missed)]
+
+
+@pytest.mark.parametrize(("seconds", "is_missed"), [(1.5, False), (1.6, True)])
+def test_an_evaluation_is_held_to_inspects_own_local_sandbox(seconds, is_missed):
+    results = {Figure.EVALUATION: taken({LOCAL: [seconds], INSPECT_LOCAL: [1]})}
+    assert outcomes(results) == [(LOCAL, seconds, is_missed)]
 
 
 def test_a_checkout_without_the_release_leaves_it_out(monkeypatch, capsys):
