@@ -13,7 +13,6 @@ from harbor.environments.options import EnvironmentOptions
 from harbor.models.trial.config import ResourceMode
 
 from sandyard import Config, ConfigError, Sandbox, SandyardError
-from sandyard.adapters._dockerfile import Stage, last_stage
 from sandyard.adapters._harbor_settings import warn_once, with_limits, with_network
 
 __all__ = ["Environment"]
@@ -58,10 +57,9 @@ class Environment(BaseEnvironment):
 
     async def start(self, force_build: bool) -> None:
         """Build or fetch the task's image, and start the sandbox. If that fails, nothing is left running."""
-        config, stage = await asyncio.to_thread(self._read_settings, force_build)
-        self._sandbox = await Sandbox.astart(config)
+        self._sandbox = await Sandbox.astart(await asyncio.to_thread(self._read_settings, force_build))
         try:
-            await self._prepare(stage)
+            await self._prepare()
         except BaseException:
             await self.stop(delete=True)
             raise
@@ -118,47 +116,45 @@ class Environment(BaseEnvironment):
     def _absolute(self, path: str) -> str:
         return posixpath.join(self._workdir, path)
 
-    def _read_settings(self, force_build: bool) -> tuple[Config, Stage]:
+    def _read_settings(self, force_build: bool) -> Config:
         config, image = Config.load(), self.task_env_config.docker_image
         if config.user not in (None, "root"):
             raise ConfigError(f"user: Harbor needs root, not {config.user!r}. Remove the setting")
-        # A Dockerfile beside a `docker_image` is the one from which that image was built.
-        dockerfile = self.environment_dir / definition.DOCKERFILE_NAME
-        stage = last_stage(dockerfile) if dockerfile.exists() else Stage()
         if definition.should_use_prebuilt_docker_image(
             self.environment_dir, docker_image=image, force_build=force_build
         ):
             config = config.merge(image=image)
         else:
-            config = config.merge(dockerfile=dockerfile)
-        if not dockerfile.exists() and not self.task_env_config.workdir:
-            warn_once(
-                f"Sandyard cannot read the WORKDIR and USER of {image}, so commands run in / as root. To change that, "
-                "set environment.workdir and agent.user in task.toml."
-            )
+            config = config.merge(dockerfile=self.environment_dir / definition.DOCKERFILE_NAME)
         megabytes = {"memory": self._effective_memory_mb, "disk": self._effective_storage_mb}
         limits = {name: size << 20 for name, size in megabytes.items() if size}
         config = with_limits(config, limits | ({"cpus": self._effective_cpus} if self._effective_cpus else {}))
         config = with_network(config, None if self._network_is_public else self.network_policy.allowed_hosts)
-        return config.merge(user="root", providers={"local": {"images": "require"}}), stage
+        return config.merge(user="root", providers={"local": {"images": "require"}})
 
-    async def _prepare(self, stage: Stage) -> None:
+    async def _prepare(self) -> None:
         box = self._box
         for name, mode in (("cpus", self._cpu_resource_mode), ("memory", self._memory_resource_mode)):
             if mode == ResourceMode.LIMIT and box.enforcement[name] != "hard":
                 raise ConfigError(f"--{name} limit: the {box.provider} provider has no hard limit on {name} here")
-        self._workdir = posixpath.join("/", self.task_env_config.workdir or stage.workdir or "")
+        if not (image := box.image_config or {}):
+            warn_once(
+                f"The {box.provider} provider does not report the image's WORKDIR, USER or ENTRYPOINT, so commands run "
+                "as root in /, unless task.toml sets environment.workdir, agent.user or verifier.user. If an older "
+                "Sandyard cached the image, remove it with `sandyard cache rm`."
+            )
+        self._workdir = posixpath.join("/", self.task_env_config.workdir or image.get("WorkingDir") or "")
         await box.amkdir(self._workdir)
-        if stage.user:
-            self._user, _, group = stage.user.partition(":")
+        if user := image.get("User"):
+            self._user, _, group = user.partition(":")
             groups = (await box.arun("id -g; id -gn", cwd="/", user=self._user)).stdout.split()
             if group and group not in groups:
-                raise ConfigError(f"USER {stage.user}: Sandyard runs a user only with that user's own group")
+                raise ConfigError(f"USER {user}: Sandyard runs a user only with that user's own group")
         if (made := await self.ensure_dirs(self._mount_targets(writable_only=True))) and made.return_code:
             raise SandyardError(f"Harbor's folders for logs could not be created: {made.stderr}")
         await self._upload_environment_dir_after_start()
-        if stage.entrypoint:
+        if entrypoint := image.get("Entrypoint"):
             # Harbor's Docker environment gives the entry point this command.
-            program = [*stage.entrypoint, "sh", "-c", "sleep infinity"]
+            program = [*entrypoint, "sh", "-c", "sleep infinity"]
             in_background = ["sh", "-c", '"$@" >/dev/null 2>&1 &', "sh", *program]
             await box.arun(in_background, cwd=self._workdir, env=self._startup_env(), user=self._user)

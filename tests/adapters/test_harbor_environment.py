@@ -15,7 +15,6 @@ pytest.importorskip("harbor")
 from harbor.models.task.config import EnvironmentConfig, NetworkPolicy
 from harbor.models.trial.paths import TrialPaths
 
-from sandyard.adapters._dockerfile import last_stage
 from sandyard.adapters._harbor_settings import warn_once, with_limits, with_network
 from sandyard.adapters.harbor import Environment
 
@@ -118,9 +117,8 @@ async def test_a_task_gets_its_dockerfile_users_limits_and_files(make, tmp_path,
 async def test_a_start_that_fails_or_is_cancelled_leaves_nothing(make, monkeypatch):
     with pytest.raises(ProviderError, match="sandyard-missing"):
         await make(task={**PREBUILT, "docker_image": "sandyard-missing"}).start(force_build=False)
-    for user, reason in (("nobody-here", "nobody-here"), ("nobody:root", "own group")):
-        with pytest.raises(ConfigError, match=reason):
-            await make({"Dockerfile": f"FROM sandyard-python\nUSER {user}\n"}, PREBUILT).start(force_build=False)
+    with pytest.raises(ConfigError, match="own group"):
+        await make({"Dockerfile": "FROM sandyard-python\nUSER nobody:root\n"}).start(force_build=False)
 
     async def cancel(_):
         asyncio.current_task().cancel()
@@ -189,22 +187,3 @@ def test_a_secret_opens_no_host_that_the_task_does_not_list():
     config = Config().merge(secrets={"KEY": {"from_env": "KEY", "hosts": ["example.com", "example.org"]}})
     assert with_network(config, ["example.com"]).secrets["KEY"].hosts == ("example.com",)
     assert not with_network(config, []).secrets
-
-
-@pytest.mark.parametrize(
-    ("lines", "expected"),
-    [
-        ("FROM a; WORKDIR /a; USER u; FROM b", (None, None)),
-        ("FROM a AS one; ENV D=/a; WORKDIR $D; USER u; FROM ONE; WORKDIR ../b$D", ("/b/a", "u")),
-        ("ARG WHO=u; FROM a; ARG WHO; USER ${WHO}; WORKDIR '/a b'", ("/a b", "u")),
-    ],
-)
-def test_the_last_stage_decides_the_folder_and_the_user(tmp_path, lines, expected):
-    (path := tmp_path / "Dockerfile").write_text(lines.replace("; ", "\n"))
-    assert (last_stage(path).workdir, last_stage(path).user) == expected
-
-
-def test_a_variable_of_the_base_image_is_refused(tmp_path):
-    (path := tmp_path / "Dockerfile").write_text("FROM a\nWORKDIR $HOME/app\n")
-    with pytest.raises(ConfigError, match="does not set"):
-        last_stage(path)
