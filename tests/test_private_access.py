@@ -18,6 +18,7 @@ PACKAGE = Path(sandyard.__file__).parent
 GUEST = ("sandboxes/guest/", "sandboxes/shared/", "/program/", "/programs/")
 # The standard library documents these, or its type stubs need them.
 STANDARD = {"_exit", "_replace", "_asdict", "_Pointer"}
+NOT_INSTALLED = ("deepagents_code", "harbor", "inspect_ai", "pydantic_ai")  # in the environment of these tests
 ALLOWED = {
     # LangChain documents these as the methods that a subclass must write.
     "agent/tools/mcp.py": {"_run", "_arun"},
@@ -128,7 +129,7 @@ def members_of_imported_classes(tree):
     members = set()
     for path in [*imported, *(base for base in bases if base.partition(".")[0] in imported)]:
         module, _, name = path.rpartition(".")
-        if name[0].isupper() and not module.startswith("deepagents_code"):  # That package is not a dependency.
+        if name[0].isupper() and not module.startswith(NOT_INSTALLED):
             for cls in getattr(getattr(importlib.import_module(module), name), "__mro__", ()):
                 members |= members_of(cls) if is_foreign(cls.__module__) else set()
     return members

@@ -10,7 +10,7 @@ from sandyard.sandboxes.network.addresses import is_public
 from sandyard.sandboxes.network.upstream import Upstream
 from sandyard.sandboxes.settings.config import Config
 from sandyard.sandboxes.settings.host_patterns import HostPattern, Hosts, Target, as_address
-from sandyard.sandboxes.settings.provider_names import IMAGE_FILE_PREFIXES
+from sandyard.sandboxes.settings.provider_names import IMAGE_FILE_PREFIXES, UNPACKS_IMAGES, USES_SERVER
 from sandyard.sandboxes.settings.server import ServerTemplate
 from sandyard.sandboxes.settings.tables import Limits, Network
 from sandyard.sandboxes.settings.units import format_size
@@ -105,7 +105,7 @@ def require_outside_system(setting: str, folder: str) -> None:
 
 def require_own_provider(config: Config) -> None:
     """Refuse to serve on the `remote` provider, which could be this same server, and boots no guest itself."""
-    if config.provider == "remote":
+    if config.provider == USES_SERVER:
         raise ConfigError(
             'provider: a server cannot use "remote", which would pass each sandbox to itself or to another server. '
             "Give `sandyard serve` a provider that runs sandboxes, as with SANDYARD_PROVIDER=local"
@@ -125,4 +125,4 @@ def with_image(config: Config, image: str) -> Config:
         raise Refusal(
             400, f"This server does not allow the image {image!r:.200}. Its operator sets server.allow_images"
         )
-    return config.merge(image=image, providers={"local": {"images": "require"}})
+    return config.merge(image=image, providers={UNPACKS_IMAGES: {"images": "require"}})

@@ -12,6 +12,7 @@ from sandyard.sandboxes.settings.section import suggest
 AUTO_PROVIDERS = ("local", "docker")
 AUTO_PROVIDERS_FOR_IMAGES = ("docker", "local")
 UNPACKS_IMAGES = "local"  # This provider alone reads images from the host's files, and unpacks them into the cache.
+USES_SERVER = "remote"  # This provider boots no guest, and has a Sandyard server do that.
 
 # An `image` that starts with one of these is a folder or a file on the host.
 IMAGE_FILE_PREFIXES = ("oci:", "docker-archive:")

@@ -34,7 +34,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
         await table.close()
 
 
-router = APIRouter(tags=["remote"], lifespan=_lifespan)
+router = APIRouter(tags=["The remote provider"], lifespan=_lifespan)
 
 
 @router.websocket(protocol.PATH)

@@ -11,6 +11,8 @@ from sandyard.sandboxes.settings.provider_names import provider_names
 PACKAGE = Path(sandyard.__file__).parent
 NAMES = provider_names()
 EXEMPT = ["testing", "sandboxes/settings/provider_names.py", *(f"sandboxes/providers/{name}" for name in NAMES)]
+# In these, the words name the server's protocols and a kind of sub-agent. The adapters can use only public names.
+EXEMPT += ["server/activity.py", "agent/graph.py", "adapters"]
 
 
 def name_checks(source):
