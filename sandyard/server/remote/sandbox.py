@@ -95,6 +95,7 @@ class RemoteSandbox:
                 "enforcement": dict(hosted.box.enforcement),
                 "system": self._system,
                 "image": hosted.box.image,
+                "image_config": hosted.box.image_config,
                 "user": config.user,
                 "workdir": config.workdir,
                 "limits": config.limits,
