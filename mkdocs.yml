@@ -22,6 +22,7 @@ nav:
       - guides/agent-with-data.md
       - guides/web-application.md
       - guides/running-a-server.md
+      - guides/other-frameworks.md
       - guides/swapping-providers.md
       - guides/coming-from-e2b-or-modal.md
       - guides/troubleshooting.md
@@ -34,6 +35,7 @@ nav:
       - reference/network.md
       - reference/agents.md
       - reference/backends.md
+      - reference/adapters.md
       - reference/configuration.md
       - reference/command-line.md
       - reference/providers.md

@@ -5,7 +5,7 @@ Usage: check_install.py [wheel] [git] [extras] [neighbours]
 
   wheel       builds the wheel, checks its files, compares it with one from the sdist, and installs the tested versions
   git         installs the last commit from git+file://, with the newest versions that its requirements allow
-  extras      resolves all extras together, with and without constraints.txt, and tries each one alone
+  extras      resolves all extras together, and those for development with constraints.txt, and tries each one alone
   neighbours  installs the wheel with [all] beside the newest Harbor and fastmcp, and uses them together
 """
 
@@ -25,11 +25,13 @@ NEEDING_EXTRA = {
     "acp": "sandyard.agent.acp.server",
     "daytona": "sandyard.sandboxes.providers.daytona.account",
     "e2b": "sandyard.sandboxes.providers.e2b.account",
+    "inspect": "sandyard.adapters.inspect_ai",
     "kubernetes": "sandyard.sandboxes.providers.kubernetes.cluster, sandyard.sandboxes.providers.kubernetes.stream",
     "mcp": "sandyard.mcp_server.server, sandyard.agent.tools.mcp, sandyard.agent.tools.mcp_connection",
     "modal": "sandyard.sandboxes.providers.modal.account",
     "otel": "opentelemetry.trace",
     "postgres": "sandyard.agent.storage.postgres",
+    "pydantic-ai": "sandyard.adapters.pydantic_ai",
     "remote": "websockets.asyncio.client",
     "server": "sandyard.server.main",
     "testing": "sandyard.testing",
@@ -62,12 +64,12 @@ def check_git(scratch: Path) -> None:
 def check_extras(scratch: Path) -> None:
     extras = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     python = new_environment(scratch)
-    for constraints in (CONSTRAINTS, ()):
-        pip(python, "install", "--dry-run", f"{CHECKOUT}[{','.join(extras)}]", *constraints)
+    pip(python, "install", "--dry-run", f"{CHECKOUT}[dev,docs]", *CONSTRAINTS)
+    pip(python, "install", "--dry-run", f"{CHECKOUT}[{','.join(extras)}]")
 
     # Try each extra alone: when all are installed, one could depend on a package that only another declares.
     pip(python, "install", "--no-compile", CHECKOUT)
-    for extra in sorted(extras.keys() - {"all", "dev"}):
+    for extra in sorted(extras.keys() - {"all", "dev", "docs", "harbor"}):  # `neighbours` has Harbor.
         copy = shutil.copytree(scratch / "venv", scratch / extra, symlinks=True, copy_function=os.link)
         pip(copy / "bin/python", "install", "--no-compile", f"{CHECKOUT}[{extra}]")
         output_of(copy / "bin/python", "-c", f"import {NEEDING_EXTRA[extra]}", cwd=scratch)
@@ -79,7 +81,7 @@ def check_neighbours(scratch: Path) -> None:
     install_and_use(scratch, f"{wheel}[all]", *NEIGHBOURS, base=python_for_harbor(scratch))
     pip(scratch / "venv/bin/python", "check")
 
-    modules = [NEEDING_EXTRA[extra] for extra in NEEDING_EXTRA if extra != "testing"]
+    modules = [NEEDING_EXTRA[extra] for extra in NEEDING_EXTRA if extra not in ("inspect", "pydantic-ai", "testing")]
     as_user(scratch, "python", "-c", f"import harbor.environments.base, {', '.join(modules)}")
     seen = as_user(scratch, "python", CHECKOUT / "scripts/use_with_fastmcp.py")
     require(seen == "/workspace\n[Exit code 0]\n42\n5\n", f"Sandyard and fastmcp printed {seen!r}")

@@ -23,7 +23,7 @@ from pydantic_ai.workspaces import (
 )
 
 from sandyard import Config, Entry, Sandbox
-from sandyard.adapters.pydantic_ai_lifetime import PROVIDER, Lifetime, Settings
+from sandyard.adapters._pydantic_ai_lifetime import PROVIDER, Lifetime, Settings
 
 __all__ = ["SandyardBackend", "SandyardSandbox"]
 

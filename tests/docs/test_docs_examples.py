@@ -90,6 +90,8 @@ def run(block):
 
 
 def has_something_to_run(block):
+    if block.page.stem == "other-frameworks":
+        return False  # tests/adapters/ runs these, in the environment that has their frameworks.
     if block.language == "python":
         return not block.file_name
     if block in manual.web_blocks() + manual.failing_blocks():
