@@ -20,6 +20,12 @@ GUEST = ("sandboxes/guest/", "sandboxes/shared/", "/program/", "/programs/")
 STANDARD = {"_exit", "_replace", "_asdict", "_Pointer"}
 NOT_INSTALLED = ("deepagents_code", "harbor", "inspect_ai", "pydantic_ai")  # in the environment of these tests
 ALLOWED = {
+    # Harbor's base class gives these to its subclasses, and its own environments use them.
+    "adapters/harbor.py": {
+        *("_cpu_resource_mode", "_memory_resource_mode", "_effective_cpus", "_effective_memory_mb"),
+        *("_effective_storage_mb", "_host_mounts", "_mount_targets", "_merge_env", "_startup_env", "_resolve_user"),
+        *("_network_is_public", "_upload_environment_dir_after_start"),
+    },
     # LangChain documents these as the methods that a subclass must write.
     "agent/tools/mcp.py": {"_run", "_arun"},
     "testing/_agent.py": {"_generate", "_llm_type"},

@@ -61,7 +61,8 @@ def _load(source: SandboxEnvironmentConfigType | None) -> tuple[Config, str, Ser
     elif not isinstance(source, str):
         raise ConfigError(f"Sandyard takes a file's path or a ComposeConfig, not a {type(source).__name__}")
     elif path.suffix == ".toml":
-        return _with_image_required(Config.load(path)), "default", None
+        _warn_of_more_access(config := Config.load(path), path)
+        return _with_image_required(config), "default", None
     elif path.suffix in (".yaml", ".yml"):
         name, service = read_service(path)
     elif is_dockerfile(source):
@@ -70,6 +71,17 @@ def _load(source: SandboxEnvironmentConfigType | None) -> tuple[Config, str, Ser
         raise ConfigError(f"Sandyard takes a Dockerfile, a Compose file or a .toml file of settings, not {source}")
     config = Config.load().merge(env=service.environment, **service.image_settings(path.parent))
     return _with_image_required(_with_network(_with_limits(config, service), service)), name, service
+
+
+def _warn_of_more_access(config: Config, path: Path) -> None:
+    own = Config.load()
+    changed = [
+        name
+        for name in ("network", "secrets", "mounts")
+        if getattr(config, name) not in (getattr(own, name), getattr(Config(), name))
+    ]
+    if changed:
+        _log.warning(f"The task's {path.name} sets {', '.join(changed)}, in place of your own Sandyard settings.")
 
 
 def _with_image_required(config: Config) -> Config:

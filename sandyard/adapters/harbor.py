@@ -14,6 +14,7 @@ from harbor.models.trial.config import ResourceMode
 
 from sandyard import Config, ConfigError, Sandbox, SandyardError
 from sandyard.adapters._harbor_settings import warn_once, with_limits, with_network
+from sandyard.adapters._results import timed_out
 
 __all__ = ["Environment"]
 
@@ -88,7 +89,7 @@ class Environment(BaseEnvironment):
             user=self._user if user is None else str(user),
             on_output=emit and (lambda chunk: emit(chunk.text, chunk.stream)),
         )
-        if result.limit == "timeout":
+        if timed_out(result, timeout):
             setting = "" if timeout == timeout_sec else ", which is Sandyard's limits.timeout"
             raise RuntimeError(f"Command timed out after {timeout:g} seconds{setting}")
         if result.limit:
@@ -140,8 +141,7 @@ class Environment(BaseEnvironment):
         if not (image := box.image_config or {}):
             warn_once(
                 f"The {box.provider} provider does not report the image's WORKDIR, USER or ENTRYPOINT, so commands run "
-                "as root in /, unless task.toml sets environment.workdir, agent.user or verifier.user. If an older "
-                "Sandyard cached the image, remove it with `sandyard cache rm`."
+                "as root in /, unless task.toml sets environment.workdir, agent.user or verifier.user."
             )
         self._workdir = posixpath.join("/", self.task_env_config.workdir or image.get("WorkingDir") or "")
         await box.amkdir(self._workdir)

@@ -21,11 +21,12 @@ from inspect_ai.util import (
 )
 
 import sandyard
+from sandyard.adapters._results import timed_out
 
 if TYPE_CHECKING:
     from sandyard.adapters._inspect_settings import TaskSettings
 
-_TIMED_OUT, _CANNOT_RUN = 124, 126
+_CANNOT_RUN = 126
 
 
 @sandboxenv(name="sandyard")
@@ -102,11 +103,10 @@ class SandyardEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         limits = self.box.config.limits
-        seconds = timeout or (limits.timeout if "timeout" in limits.model_fields_set else math.inf)
+        seconds = min(timeout or math.inf, limits.timeout if "timeout" in limits.model_fields_set else math.inf)
         with _as_inspect_errors():
             result = await self.box.arun(cmd, stdin=input, cwd=cwd, env=env, user=self._as(user), timeout=seconds)
-        # If the command hit another limit as well as its timeout, the result names only the other.
-        if result.limit == "timeout" or (result.limit and result.exit_code == _TIMED_OUT and result.duration > seconds):
+        if timed_out(result, seconds):
             raise SandboxTimeoutError(f"The command timed out after {seconds} s", result.output, reason="command")
         if result.truncated:
             raise OutputLimitExceededError(f"{limits.output} bytes", result.output)

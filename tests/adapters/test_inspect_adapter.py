@@ -184,6 +184,15 @@ async def test_a_task_that_wants_no_network_gets_none(monkeypatch, warned):
 
 
 @pytest.mark.local
+async def test_a_tasks_settings_file_does_not_open_the_network_in_silence(warned):
+    Path("eval.toml").write_text('network.allow = ["example.com"]\nlimits.timeout = 1\n')
+    async with started("eval.toml") as environment:
+        with pytest.raises(TimeoutError, match="after 1"):
+            await environment.exec(["sleep", "30"], timeout=60)
+    assert ["sets network," in each for each in warned()] == [True]
+
+
+@pytest.mark.local
 async def test_the_users_network_limits_and_user_win_with_a_warning_each(warned):
     Path("sandyard.toml").write_text('user = "nobody"\nnetwork.allow = ["example.com"]\nlimits.memory = "256m"\n')
     async with started(compose(mem_limit="2g", pids_limit=300)) as environment:
