@@ -24,10 +24,9 @@ from pydantic_ai.workspaces import (
 
 from sandyard import Config, Entry, Sandbox
 from sandyard.adapters._pydantic_ai_lifetime import PROVIDER, Lifetime, Settings
+from sandyard.adapters._results import timed_out
 
 __all__ = ["SandyardBackend", "SandyardSandbox"]
-
-_TIMED_OUT = 124
 
 
 class _Commands:
@@ -65,7 +64,7 @@ class _Commands:
             # After `attach`, the audit log hides only the values of the variables that a command is given.
             result = await box.arun(command, env={**self._lifetime.config.env, **(env or {})}, timeout=timeout)
         limits, stdout, stderr = box.config.limits, result.stdout, result.stderr
-        if result.limit and result.exit_code == _TIMED_OUT:
+        if timed_out(result, timeout or limits.timeout):
             message = f"The command timed out after {timeout or limits.timeout:g} s"
             raise WorkspaceTimeoutError(message, stdout=stdout, stderr=stderr)
         if result.truncated:
