@@ -12,7 +12,7 @@ from sandyard.sandboxes.errors import needing_extra
 
 
 @options.with_flag_options
-def acp(model: agent_options.ModelOption = None, *, flags: options.SandboxFlags) -> None:
+def acp(flags: agent_options.ModelFlags) -> None:
     """Serve the agent to an editor.
 
     Configure your editor to start this command. The two communicate with the Agent Client Protocol over standard input
@@ -20,7 +20,7 @@ def acp(model: agent_options.ModelOption = None, *, flags: options.SandboxFlags)
     """
     with reporting_failures():
         require_unix("acp")
-        config = options.overlay_flag(flags.load_config(), "agent.model", model)
+        config = flags.load_config()
         if not all(stat.S_IFMT(os.fstat(stream).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK) for stream in (0, 1)):
             raise ConfigError("acp talks to an editor through pipes. Have the editor start it, or use `sandyard chat`.")
         with needing_extra("acp", "acp"):

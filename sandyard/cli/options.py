@@ -40,7 +40,7 @@ NameArgument = Annotated[
     str, typer.Argument(metavar="NAME", help="The sandbox's name.", autocompletion=completion.sandboxes)
 ]
 
-_FLAG_OF_KEY = {"packages": "with", "system_packages": "system-package", "labels": "label"}
+_FLAG_OF_KEY = {"packages": "with", "system_packages": "system-package", "labels": "label", "base_url": "base-url"}
 _MOUNT = re.compile(r"(?P<source>.+):(?P<target>/[^:]*)(?::(?P<mode>ro|rw|copy))?", re.DOTALL)
 
 

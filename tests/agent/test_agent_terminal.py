@@ -225,6 +225,15 @@ def test_ctrl_c_keeps_an_unnamed_conversation(sandyard, scripted):
     assert "│ kept" in resumed.err
 
 
+def test_base_url_chooses_the_server_and_is_in_the_command_that_continues(sandyard, scripted):
+    settings = f'api_key_env = "{scripted.settings["api_key_env"]}"\napprove = ["write_todos"]'
+    Path("sandyard.toml").write_text(f'provider = "local"\n[agent]\n{settings}')
+    scripted.script(call("write_todos", todos=[]), "Planned.")
+    paused = sandyard("agent", "--model", "small", "--base-url", scripted.settings["base_url"], "Plan")
+    assert sandyard(*how_to_continue(paused.err, "--approve")).out == "Planned.\n"
+    assert [request["model"] for request in scripted.requests] == ["small", "small"]
+
+
 def test_a_failing_model_is_a_message(sandyard, scripted):
     scripted.script(401)
     run = sandyard("agent", "Try")
@@ -252,6 +261,8 @@ def test_max_steps_has_its_own_exit_code(sandyard, scripted, configure):
         (["agent", "--approve"], "", "Add --conversation"),
         (["agent", "--approve", "--conversation", "c"], "", "Nothing is waiting"),
         (["agent", "--model", "", "Go"], "", "--model: "),
+        (["agent", "--base-url", "", "Go"], "", "--base-url: "),
+        (["chat", "--base-url", "example.com"], "", "must start with http"),
         (["chat"], "/nonsense\n", "/help"),
         (["chat"], "/rewind soon\n", "number"),
     ],
