@@ -18,6 +18,8 @@ from sandyard.agent.interrupts import InterruptibleGraph
 from sandyard.agent.middleware.approvals import Approvals, approval_rules, permission_rules, without_pauses
 from sandyard.agent.middleware.broken_calls import BrokenCalls
 from sandyard.agent.middleware.budget import Budget, MainBudget, TurnBudget
+from sandyard.agent.middleware.builtin_tools import WithoutTools, kept_tools
+from sandyard.agent.middleware.context_window import Summaries, offloading
 from sandyard.agent.middleware.paths import RelativePathsMiddleware
 from sandyard.agent.middleware.prompt import SandboxPrompt, describe_sandbox
 from sandyard.agent.middleware.subagents import GENERAL_PURPOSE, Isolation, OnlyTools, WithoutGeneralPurpose
@@ -44,7 +46,7 @@ def build_graph(
     model: BaseChatModel, scope: AgentScope, recorders: Iterable[Middleware], arguments: Mapping[str, Any]
 ) -> Graph:
     """Build the agent's graph, without starting a sandbox. Only the main agent gets the `recorders` middleware."""
-    return _Builder(scope, arguments).build(model, recorders)
+    return _Builder(model, scope, arguments).build(recorders)
 
 
 class _SandboxTools(AgentMiddleware[Any, Any]):
@@ -58,20 +60,23 @@ class _SandboxTools(AgentMiddleware[Any, Any]):
 
 
 class _Builder:
-    def __init__(self, scope: AgentScope, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, model: BaseChatModel, scope: AgentScope, arguments: Mapping[str, Any]) -> None:
+        self._model = model
         self._scope, self._config, self._settings = scope, scope.config, scope.config.agent
         self._given = {key: value for key, value in arguments.items() if value is not None}
         self._budgets: dict[str, TurnBudget] = {}
         self._sandbox_tools = _SandboxTools(scope)
         self._skills = [*([f"{SKILLS}/"] if self._settings.skills else []), *self._given.get("skills", ())]
         self._built_in = _tools_of([FilesystemMiddleware(), TodoListMiddleware(), self._sandbox_tools])
+        self._on = kept_tools(self._settings, {*self._built_in, "task"}, has_skills=bool(self._skills))
+        self._without = WithoutTools({*self._built_in, "task"} - self._on, self._on)
         self._tools = list(self._given.get("tools", ()))
         # The caller's middleware applies only to the main agent, but a sub-agent can list its tools by name.
         self._middleware_tools = [
             tool for each in self._given.get("middleware", ()) for tool in getattr(each, "tools", ())
         ]
 
-    def build(self, model: BaseChatModel, recorders: Iterable[Middleware]) -> Graph:
+    def build(self, recorders: Iterable[Middleware]) -> Graph:
         settings = self._settings
         _refuse_duplicates("agent.tools", "tools", [*self._built_in, "task", *map(tool_name, self._tools)])
         subagents = [
@@ -84,7 +89,8 @@ class _Builder:
         for each in self._given.get("middleware", ()):
             if isinstance(each, SubAgentMiddleware | AsyncSubAgentMiddleware):
                 _refuse_rules(rules, f"middleware: the sub-agents of your own {each.name}", "Pass them as subagents")
-        middleware = [MainBudget(settings, self._budgets), *self._common(settings.system_prompt), *recorders]
+        common = self._common(self._model, settings.system_prompt)
+        middleware = [MainBudget(settings, self._budgets), *common, *recorders]
         if isolated := [subagent.name for subagent in settings.subagents if subagent.isolated]:
             middleware.append(Isolation(self._scope, isolated))
         if GENERAL_PURPOSE not in names:
@@ -100,7 +106,7 @@ class _Builder:
             # Without an explicit schema, sub-agents get one that saves all their messages again at every step.
             "state_schema": self._given.get("state_schema", DeepAgentState),
         }
-        graph: Graph = create_deep_agent(model, **{**self._given, **merged})
+        graph: Graph = create_deep_agent(self._model, **{**self._given, **merged})
         # deepagents has no argument for the graph's class. Copies of the graph keep this class.
         graph.__class__ = InterruptibleGraph
         known = set(graph.nodes["tools"].bound.tools_by_name)  # type: ignore[attr-defined]
@@ -140,12 +146,17 @@ class _Builder:
         ours.description_prefix, ours.edit_notice = theirs.description_prefix, theirs.edit_notice
         return [ours if each is theirs else each for each in middleware]
 
-    def _common(self, prompt: str = "", *, is_fork: bool = False) -> list[Middleware]:
+    def _common(self, model: BaseChatModel, prompt: str = "", *, is_fork: bool = False) -> list[Middleware]:
+        settings, backend = self._settings, self._given["backend"]
+        memories = memory.PROMPT if self._on >= {"read_file", "write_file"} else ""
         return [
-            SandboxPrompt(describe_sandbox(self._config, is_fork=is_fork), memory.PROMPT, prompt),
+            *([offloading(backend, settings.context_window)] if settings.context_window else []),
+            Summaries(model, backend, settings, self._without),
+            SandboxPrompt(describe_sandbox(self._config, self._on, is_fork=is_fork), memories, prompt),
+            *([self._without] if settings.builtin_tools is not None else []),
             RelativePathsMiddleware(self._config.workdir),
             BrokenCalls(),
-            TodoListMiddleware(),
+            *([TodoListMiddleware()] if "write_todos" in self._on else []),
             self._sandbox_tools,
         ]
 
@@ -184,10 +195,11 @@ class _Builder:
                 'from approve to interrupt_on, and give it "interrupt_on": {} and "permissions": []',
             )
             return dict(spec)
-        ours = [Budget(self._settings, self._budgets), *self._common(is_fork=is_fork)]
+        model = load_model(spec["model"], self._settings) if "model" in spec else self._model
+        ours = [Budget(self._settings, self._budgets), *self._common(model, is_fork=is_fork)]
         return {
             **spec,
-            **({"model": load_model(spec["model"], self._settings)} if "model" in spec else {}),
+            **({"model": model} if "model" in spec else {}),
             "middleware": self._with_approvals(_replaced_by_name(ours, spec.get("middleware", ())), rules),
             # If either of these has an approval rule, deepagents adds middleware that `Approvals` cannot replace.
             "interrupt_on": {},

@@ -13,14 +13,21 @@ _AS_ROOT = (
 )
 
 
-def describe_sandbox(config: Config, lifetime: str, *, is_timeout_capped: bool = False) -> str:
-    """Return the system prompt's section on the sandbox. `lifetime` is a sentence on how long its files last."""
+def describe_sandbox(
+    config: Config, lifetime: str, *, is_timeout_capped: bool = False, has_shell: bool = True, has_files: bool = True
+) -> str:
+    """Return the system prompt's section on the sandbox. `lifetime` is a sentence on how long its files last.
+
+    `has_shell` and `has_files` say whether the model has a tool that runs commands, and any of the file tools.
+    """
     limits = config.limits
     provider = provider_class(candidates(config)[0])
     disk = root_size_in_memory(config) if provider.keeps_root_in_memory else limits.disk
     facts = [
-        f"Each command starts a new shell in {config.workdir}, so `cd` and `export` do not carry over. Relative paths "
-        "in the file tools start there too.",
+        f"Each command starts a new shell in {config.workdir}, so `cd` and `export` do not carry over."
+        + (" Relative paths in the file tools start there too." if has_files else "")
+        if has_shell
+        else f"Relative paths start in {config.workdir}.",
         lifetime,
         *(
             f"{point} is a shared folder that you can only read."
@@ -36,15 +43,7 @@ def describe_sandbox(config: Config, lifetime: str, *, is_timeout_capped: bool =
         f"Stay within these limits: {format_size(limits.memory)} of memory, {limits.cpus:g} CPU, {limits.pids} "
         f"processes and {format_size(disk)} of files outside the shared folders. Those files may count as "
         "memory too.",
-        f"A command is stopped after {limits.timeout:g} s unless you give it "
-        f"{'a shorter' if is_timeout_capped else 'another'} timeout."
-        if finite_or_none(limits.timeout)
-        else "A command has no timeout unless you give it one.",
-        *(
-            [f"A command is killed once it has used {cpu:g} s of CPU time."]
-            if (cpu := finite_or_none(limits.cpu_time))
-            else []
-        ),
+        *(_describe_time_limits(config, is_timeout_capped) if has_shell else []),
         *([] if provider.has_writable_root(config) else [_describe_read_only_root(config)]),
         *_describe_installed(config),
         *([_AS_ROOT] if config.user == "root" else []),
@@ -55,7 +54,8 @@ def describe_sandbox(config: Config, lifetime: str, *, is_timeout_capped: bool =
             for name, secret in config.secrets.items()
         ),
     ]
-    opening = "## Your sandbox\n\nThe shell and the file tools work in a Linux sandbox, apart from the user's machine."
+    tools = "The shell and the file tools work" if has_shell and has_files else "You work"
+    opening = f"## Your sandbox\n\n{tools} in a Linux sandbox, apart from the user's machine."
     return "\n".join([opening, "", *(f"- {fact}" for fact in facts)])
 
 
@@ -70,6 +70,17 @@ def describe_loss(config: Config, causes: str) -> str:
         f"The previous sandbox was lost ({causes}); this is a new one. "
         f"Its files, installed packages and background processes were lost with it.{kept} Recreate what you need."
     )
+
+
+def _describe_time_limits(config: Config, is_timeout_capped: bool) -> list[str]:
+    timeout, cpu = finite_or_none(config.limits.timeout), finite_or_none(config.limits.cpu_time)
+    other = "a shorter" if is_timeout_capped else "another"
+    return [
+        f"A command is stopped after {timeout:g} s unless you give it {other} timeout."
+        if timeout
+        else "A command has no timeout unless you give it one.",
+        *([f"A command is killed once it has used {cpu:g} s of CPU time."] if cpu else []),
+    ]
 
 
 def _describe_installed(config: Config) -> list[str]:

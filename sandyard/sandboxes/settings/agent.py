@@ -46,9 +46,14 @@ class AgentSettings(Section):
     model: NonEmptyText | None = None
     base_url: NonEmptyText | None = None
     api_key_env: NonEmptyText | None = None
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    max_tokens: PositiveInt | None = None
+    context_window: Annotated[int, Field(ge=512)] | None = None
+    timeout: Duration | None = None
     system_prompt: str = ""
     max_steps: PositiveInt = 200
     max_time: Duration | None = None
+    builtin_tools: tuple[NonEmptyText, ...] | None = None
     tools: tuple[NonEmptyText, ...] = ()
     subagents: tuple[SubAgent, ...] = ()
     general_purpose: bool = True
@@ -65,3 +70,9 @@ class AgentSettings(Section):
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two sub-agents are named {repeated[0]!r}. Give each its own name")
         return subagents
+
+    @model_validator(mode="after")
+    def _room_for_a_request(self) -> Self:
+        if self.max_tokens and self.context_window and self.max_tokens >= self.context_window:
+            raise ValueError("max_tokens must be less than context_window, which holds both the request and the reply")
+        return self
