@@ -25,7 +25,21 @@ class Text:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A tool call that the model requested. The call may still need approval before it runs."""
+    """A tool call that the model requested. The call may still need approval before it runs.
+
+    `is_parallel` says whether the same reply has other calls.
+    """
+
+    agent: str | None
+    id: str | None
+    name: str
+    args: dict[str, Any]
+    is_parallel: bool = False
+
+
+@dataclass(frozen=True)
+class ToolStart:
+    """A tool call has begun to run. A `task` call begins again each time its sub-agent resumes after an approval."""
 
     agent: str | None
     id: str | None
@@ -35,10 +49,11 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Output:
-    """A chunk of a running command's output."""
+    """A chunk of a running command's output. `id` is the id of its tool call, or None if that is not known."""
 
     agent: str | None
     text: str
+    id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -82,7 +97,8 @@ class Summary:
     """The last event of every turn.
 
     `files` maps each changed path in the mounts to "added", "changed" or "removed". It is None if the mounts have too
-    many files to compare.
+    many files to compare. `tokens` has the "input" and "output" totals of the turn's model calls. It is None if no
+    model reported any.
     """
 
     conversation: str
@@ -91,11 +107,12 @@ class Summary:
     tool_calls: int
     duration: float
     files: dict[str, str] | None
+    tokens: dict[str, int] | None = None
 
 
-Event = Text | ToolCall | Output | ToolResult | Todos | Node | Approval | Summary
+Event = Text | ToolCall | ToolStart | Output | ToolResult | Todos | Node | Approval | Summary
 
-STREAM_MODES: list[StreamMode] = ["messages", "updates", "custom"]
+STREAM_MODES: list[StreamMode] = ["messages", "updates", "custom", "tasks"]
 
 
 class StreamReader:
@@ -105,6 +122,9 @@ class StreamReader:
         self.agent_names: dict[Namespace, str] = {}
         self.stopped_by: Status | None = None
         self.tool_calls = 0
+        # LangGraph runs each tool call as a task. When a run resumes, it announces the finished tasks again.
+        self.finished_tasks: set[str] = set()
+        self._call_of_task: dict[str, str | None] = {}
 
     def read(self, namespace: Namespace, mode: str, data: Any) -> Iterator[Event]:
         if mode == "messages":
@@ -112,13 +132,23 @@ class StreamReader:
         elif mode == "updates":
             for node, update in data.items():
                 yield from self._update(self.agent_at(namespace), node, update)
+        elif mode == "tasks":
+            yield from self._task(self.agent_at(namespace), data)
         elif isinstance(data, dict) and data.get("type") == "output":
-            yield Output(self.agent_at(namespace), str(data.get("text", "")))
+            call = self._call_of_task.get(str(data.get("task")))
+            yield Output(self.agent_at(namespace), str(data.get("text", "")), call)
         elif isinstance(data, dict) and data.get("type") == "stopped" and not namespace:
             self.stopped_by = data["reason"]
 
     def agent_at(self, namespace: Namespace) -> str | None:
         return self.agent_names.get(namespace, "sub-agent") if namespace else None
+
+    def _task(self, agent: str | None, task: dict[str, Any]) -> Iterator[Event]:
+        if task["name"] == "tools" and isinstance(task.get("input"), list) and task["id"] not in self.finished_tasks:
+            for call in task["input"]:
+                if isinstance(call, dict) and call.get("type") == "tool_call":
+                    self._call_of_task[task["id"]] = call["id"]
+                    yield ToolStart(agent, call["id"], call["name"], call["args"])
 
     def _message(self, namespace: Namespace, message: BaseMessage, metadata: dict[str, Any]) -> Iterator[Event]:
         if name := metadata.get("lc_agent_name"):
@@ -145,9 +175,10 @@ class StreamReader:
                 yield Todos(agent, values["todos"])
             if node == "model":
                 for message in values.get("messages", ()):
-                    for call in getattr(message, "tool_calls", ()):
+                    calls = getattr(message, "tool_calls", ())
+                    for call in calls:
                         self.tool_calls += 1
-                        yield ToolCall(agent, call["id"], call["name"], call["args"])
+                        yield ToolCall(agent, call["id"], call["name"], call["args"], len(calls) > 1)
                     if isinstance(message, ToolMessage):
                         yield _result(agent, message)
 

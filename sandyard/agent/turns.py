@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from langchain_core.exceptions import ModelError
+from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.messages import convert_to_messages
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command, Interrupt
 
 from sandyard import Mount, SandyardError
 from sandyard.agent.changes import MountWatch
+from sandyard.agent.error_text import error_message, explain_model_error
 from sandyard.agent.events import STREAM_MODES, Approval, Event, Status, StreamReader, Summary
 
 Decision = dict[str, Any]
@@ -57,6 +58,7 @@ class Turns:
         self._listener = listener
         self._reviewer = reviewer
         self._thread: RunnableConfig = {"configurable": {"thread_id": conversation}}
+        self._usage = UsageMetadataCallbackHandler()
 
     def is_paused(self) -> bool:
         return bool(self._pending(StreamReader()))
@@ -71,7 +73,7 @@ class Turns:
 
     def _turn(self, graph_input: dict[str, Any] | None, first_reviewer: Reviewer) -> Summary:
         reader, watch, began = StreamReader(), MountWatch(self._mounts), time.monotonic()
-        self.last_failure = None
+        self.last_failure, self._usage = None, UsageMetadataCallbackHandler()
         try:
             if graph_input:
                 self._runner.run(self._stream(graph_input, reader))
@@ -84,9 +86,19 @@ class Turns:
             status, self.last_failure = "failed", failure
         error = explain_failure(self.last_failure) if self.last_failure else None
         duration = round(time.monotonic() - began, 3)
-        summary = Summary(self.conversation, status, error, reader.tool_calls, duration, watch.changes())
+        summary = Summary(
+            self.conversation, status, error, reader.tool_calls, duration, watch.changes(), self._tokens()
+        )
         self._listener(summary)
         return summary
+
+    def _tokens(self) -> dict[str, int] | None:
+        if not (models := self._usage.usage_metadata.values()):
+            return None
+        return {
+            "input": sum(usage["input_tokens"] for usage in models),
+            "output": sum(usage["output_tokens"] for usage in models),
+        }
 
     def _run_until_done_or_paused(self, reader: StreamReader, reviewer: Reviewer) -> Status:
         while pending := self._pending(reader):
@@ -103,9 +115,8 @@ class Turns:
 
     async def _stream(self, graph_input: object, reader: StreamReader) -> None:
         # durability="sync" saves each step before the next starts, so Ctrl-C cannot lose a step that the user has seen.
-        parts = self._graph.astream(
-            graph_input, self._thread, stream_mode=STREAM_MODES, subgraphs=True, durability="sync"
-        )
+        config = {**self._thread, "callbacks": [self._usage]}
+        parts = self._graph.astream(graph_input, config, stream_mode=STREAM_MODES, subgraphs=True, durability="sync")
         try:
             async for part in parts:
                 for event in reader.read(*part):
@@ -117,6 +128,8 @@ class Turns:
         """Return the calls that are waiting for approval, grouped by the id of their interrupt."""
         pending = {}
         for task in self._graph.get_state(self._thread).tasks:
+            if task.result is not None:
+                reader.finished_tasks.add(task.id)
             if task.result is not None or not task.interrupts:
                 continue  # A finished task still lists its old interrupts.
             namespace = f"{task.name}:{task.id}"
@@ -158,6 +171,6 @@ def explain_failure(failure: Exception) -> str:
     """Return the error message to show to the user instead of a traceback."""
     if isinstance(failure, SandyardError):
         return str(failure)
-    if isinstance(failure, ModelError):
-        return f"The model failed: {str(failure).rstrip('.')}. Check model, base_url and api_key_env under [agent]."
-    return f"The run failed with {type(failure).__name__}: {failure}"
+    return (
+        explain_model_error(failure) or f"The run failed with {type(failure).__name__}: {error_message(str(failure))}"
+    )

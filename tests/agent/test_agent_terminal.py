@@ -16,6 +16,7 @@ from types import SimpleNamespace
 
 import pytest
 import typer
+from stand_ins import model
 from stand_ins.model import Ending, call, half_call, last_result
 
 from sandyard import Config, Mount
@@ -135,7 +136,7 @@ def test_json_has_every_event_and_debug_adds_the_nodes(sandyard, scripted):
     assert run.out.isascii()
     assert {event["version"] for event in seen} == {1}
     kinds = [event["type"] for event in seen if event["type"] != "node"]
-    assert list(dict.fromkeys(kinds)) == ["tool_call", "output", "tool_result", "text", "summary"]
+    assert list(dict.fromkeys(kinds)) == ["tool_call", "tool_start", "output", "tool_result", "text", "summary"]
     pieces = [event["text"] for event in seen if event["type"] == "text"]
     assert len(pieces) > 1
     assert "".join(pieces) == f"An answer in pieces{TRICKS}"
@@ -239,8 +240,65 @@ def test_a_failing_model_is_a_message(sandyard, scripted):
     run = sandyard("agent", "Try")
     assert run.code == 1
     assert "sandyard: The model failed" in run.err
-    assert "401" in run.err
+    assert "status 401: scripted status 401.\nCheck the API key" in run.err
     assert "Traceback" not in run.err
+
+
+@pytest.mark.parametrize("status", [400, 402, 404, 500])
+def test_other_failures_give_the_servers_message_and_do_not_blame_the_key(sandyard, scripted, status):
+    scripted.script(*[status] * 7)
+    run = sandyard("agent", "Try")
+    assert run.code == 1
+    assert f"scripted status {status}" in run.err
+    assert "{" not in run.err
+    assert "key" not in run.err
+
+
+def test_a_message_from_the_library_is_shown_whole(sandyard, scripted):
+    scripted.script(*[[half_call("execute", command="true"), Ending("length")]] * 5)
+    run = sandyard("agent", "--json", "Try")
+    error = events(run.out)[-1]["error"]
+    assert (run.code, run.err) == (1, f"sandyard: {error}\n")
+    assert "SandyardError" not in error
+
+
+def test_tokens_are_totalled_for_each_turn_with_those_of_sub_agents(sandyard, scripted, monkeypatch):
+    def with_usage(kind, completion=model._completion, **choice):
+        usage = {"prompt_tokens": 1000, "completion_tokens": 7, "total_tokens": 1007}
+        body = json.loads(completion(kind, **choice))
+        return json.dumps(body | {"usage": usage if choice.get("finish_reason") else None}).encode()
+
+    monkeypatch.setattr(model, "_completion", with_usage)
+    scripted.script(call("task", subagent_type="general-purpose", description="HELP OUT"), "One.", "Two.", "Three.")
+    scripted.script("Helped.", when="HELP OUT")
+    turns = [each for each in events(sandyard("chat", "--json", typed="a\nb\n").out) if each["type"] == "summary"]
+    assert [turn["tokens"] for turn in turns] == [{"input": 3000, "output": 21}, {"input": 1000, "output": 7}]
+    assert "Tokens: 1,000 in, 7 out\n" in sandyard("agent", "c").err
+
+
+def test_parallel_calls_are_numbered_and_a_pipe_gets_plain_text(sandyard, scripted):
+    calls = [
+        call("python", code="print('first')\nimport absent"),
+        call("execute", command="sleep 600", timeout=1),
+        call("write_file", content="x" * 1000),
+    ]
+    scripted.script(calls, "# A **b**")
+    run = sandyard("agent", "Go")
+    assert run.out == "# A **b**\n"
+    assert "● #2 execute sleep 600\n" in run.err
+    assert "└ #1 ModuleNotFoundError: No module named 'absent'\n" in run.err
+    assert "└ #2 Command failed with exit code 124: " in run.err
+    assert "└ #3 Invalid arguments: file_path: Field required" in run.err
+    assert "Waiting" not in run.err
+
+
+def test_a_resumed_run_does_not_start_a_finished_call_again(sandyard, scripted, configure):
+    configure('approve = ["execute"]')
+    scripted.script([call("ls", path="/"), call("task", subagent_type="general-purpose", description="HELP")], "Over.")
+    scripted.script(call("execute", command="true"), "Helped.", when="HELP")
+    assert sandyard("agent", "--conversation", "c", "Go").code == 3
+    resumed = events(sandyard("agent", "--conversation", "c", "--approve", "--json").out)
+    assert [each["name"] for each in resumed if each["type"] == "tool_start"] == ["task", "execute"]
 
 
 def test_max_steps_has_its_own_exit_code(sandyard, scripted, configure):
@@ -314,16 +372,20 @@ class Terminal:
 
 def test_chat_on_a_terminal_edits_rejects_and_outlives_ctrl_c(scripted, configure):
     configure('approve = ["execute"]')
+    is_waiting = threading.Event()
     scripted.script(
-        [call("execute", command="touch /data/a"), call("execute", command="touch /data/b")],
+        lambda _: is_waiting.wait(PATIENCE) and [call("execute", command=f"touch /data/{name}") for name in "ab"],
         call("task", subagent_type="general-purpose", description="SLEEP"),
         call("execute", command="while kill -0 $(cat pid); do sleep 0.1; done; echo gone$((1+1))"),
-        "Still here.",
+        400,
+        "Still **here**.",
     )
     scripted.script(call("execute", command="echo $$ >pid; echo up$((1+1)); exec sleep 600"), when="SLEEP")
     terminal = Terminal("chat", "--data", "data")
     try:
         terminal.answer("> ", "Work\n")
+        terminal.answer("Waiting for the model (")
+        is_waiting.set()
         terminal.answer("[r]eject? ", "e\n")
         terminal.answer("command: touch /data/a", "2\n")
         terminal.answer("[r]eject? ", "a\n")
@@ -331,10 +393,13 @@ def test_chat_on_a_terminal_edits_rejects_and_outlives_ctrl_c(scripted, configur
         terminal.answer("(optional): ", "not b\n")
         terminal.answer("[r]eject? ", "a\n")
         terminal.answer("│ [general-purpose] up2")
+        terminal.answer("Waiting for execute (")
         terminal.process.send_signal(signal.SIGINT)
         terminal.answer("Interrupted")
         terminal.answer("> ", "Go on\n")
         terminal.answer("[r]eject? ", "a\n")
+        terminal.answer("scripted status 400")
+        terminal.answer("> ", "Again\n")
         terminal.answer("Still here.")
         terminal.answer("> ", "/exit\n")
         assert terminal.process.wait(PATIENCE) == 0

@@ -5,7 +5,7 @@ import secrets
 import shlex
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TextIO
@@ -43,9 +43,8 @@ class Session:
         # On Windows the run pauses instead, and the user continues it with --approve or --reject.
         self._can_ask = self.has_terminal and sys.platform != "win32"
         self.conversations = Conversations(agent.config, agent.storage)
-        self._render = (
-            partial(write_event, stdout) if flags.as_json else Transcript(TerminalWriter(stdout), self.writer)
-        )
+        self._transcript = None if flags.as_json else Transcript(TerminalWriter(stdout), self.writer)
+        self._render = self._transcript or partial(write_event, stdout)
         self._turns = Turns(agent.graph, self.name, agent.config._shared_mounts(), runner, self._show, self._review)
 
     @property
@@ -65,7 +64,7 @@ class Session:
                 f"Conversation {self.name} is waiting for approval, so it cannot take a new task. "
                 f"{self.how_to_continue()}"
             )
-        self._finish_turn(self._turns.start(messages))
+        self._run_turn(partial(self._turns.start, messages))
 
     def resume(self, decision: Decision | None = None) -> None:
         """Continue a paused turn."""
@@ -74,7 +73,7 @@ class Session:
                 f"Nothing is waiting for approval in conversation {self.name}. "
                 "Give it a TASK, or check the name with `sandyard conversations ls`."
             )
-        self._finish_turn(self._turns.resume(decision))
+        self._run_turn(partial(self._turns.resume, decision))
 
     def how_to_continue(self) -> str:
         """Return a message with the commands that continue this conversation."""
@@ -95,7 +94,12 @@ class Session:
             for point in copies
         ]
 
-    def _finish_turn(self, summary: Summary) -> None:
+    def _run_turn(self, turn: Callable[[], Summary]) -> None:
+        self._show_waiting(True)
+        try:
+            summary = turn()
+        finally:
+            self._show_waiting(False)
         self.status = summary.status
         if self.flags.debug and self._turns.last_failure:
             self.writer.write("".join(traceback.format_exception(self._turns.last_failure)))
@@ -108,7 +112,18 @@ class Session:
             self._render(event)
 
     def _review(self, call: Approval) -> Decision | None:
-        return ask_about(self.writer, call) if self._can_ask else None
+        if not self._can_ask:
+            return None
+        self._show_waiting(False)
+        decision = ask_about(self.writer, call)
+        self._show_waiting(True)
+        return decision
+
+    def _show_waiting(self, is_waiting: bool) -> None:
+        if self._transcript and is_waiting:
+            self._transcript.start_waiting()
+        elif self._transcript:
+            self._transcript.stop_waiting()
 
 
 @contextmanager

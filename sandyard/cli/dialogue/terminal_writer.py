@@ -35,18 +35,31 @@ class TerminalWriter:
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self._has_colour = stream.isatty() and not os.environ.get("NO_COLOR")
+        self.is_terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
+        self.has_colour = self.is_terminal and not os.environ.get("NO_COLOR")
         self.is_mid_line = False
+
+    @property
+    def width(self) -> int:
+        return (os.get_terminal_size(self._stream.fileno()).columns or 80) if self.is_terminal else 200
+
+    @property
+    def height(self) -> int:
+        return os.get_terminal_size(self._stream.fileno()).lines or 24
 
     def write(self, text: str, style: str | None = None, *, margin: str = "") -> None:
         """Write `text` in the given style, with `margin` at the start of each new line."""
         if not (text := plain(text)):
             return
-        margin = self._styled(plain(margin), "faint")
+        margin = self.styled(plain(margin), "faint")
         body, ending = (text[:-1], "\n") if text.endswith("\n") else (text, "")
-        shown = ("" if self.is_mid_line else margin) + self._styled(body, style).replace("\n", f"\n{margin}") + ending
+        shown = ("" if self.is_mid_line else margin) + self.styled(body, style).replace("\n", f"\n{margin}") + ending
         self.is_mid_line = not ending
-        self._stream.buffer.write(shown.encode(self._stream.encoding, "backslashreplace"))
+        self.write_trusted(shown)
+
+    def write_trusted(self, text: str) -> None:
+        """Write `text` with its escape codes. Any untrusted part of it must already have been filtered."""
+        self._stream.buffer.write(text.encode(self._stream.encoding, "backslashreplace"))
         self._stream.buffer.flush()
 
     def line(self, text: str = "", style: str | None = None) -> None:
@@ -56,5 +69,5 @@ class TerminalWriter:
         if self.is_mid_line:
             self.line()
 
-    def _styled(self, text: str, style: str | None) -> str:
-        return typer.style(text, **STYLES[style]) if text and style and self._has_colour else text
+    def styled(self, text: str, style: str | None) -> str:
+        return typer.style(text, **STYLES[style]) if text and style and self.has_colour else text

@@ -1,15 +1,16 @@
 """Shows a turn's events to the user, with the answers on one stream and the tool activity on another."""
 
-import json
-import re
-import shutil
-from collections import defaultdict
-from typing import Any
+import time
 
-from sandyard.agent.events import Approval, Event, Node, Output, Summary, Text, Todos, ToolCall, ToolResult
+from rich.text import Text as RichText
+
+from sandyard.agent.events import Approval, Event, Node, Output, Summary, Text, Todos, ToolCall, ToolResult, ToolStart
 from sandyard.cli.dialogue.approvals import show_call
+from sandyard.cli.dialogue.live_area import LiveArea
+from sandyard.cli.dialogue.markdown import MarkdownStream
 from sandyard.cli.dialogue.terminal_writer import TerminalWriter, agent_label, escape_unprintable
-from sandyard.cli.escapes import EscapeFilter, plain
+from sandyard.cli.dialogue.tool_activity import ToolActivity
+from sandyard.cli.escapes import EscapeFilter
 
 _MAX_FILES = 20
 _TODO_MARKS = {"completed": ("[x]", "faint"), "in_progress": ("[>]", "strong")}
@@ -22,13 +23,6 @@ _ENDINGS = {
     "interrupted": ("Interrupted", "notice"),
     "failed": ("Failed", "bad"),
 }
-# The argument to show when summarizing a call to each built-in tool.
-_LEADING_ARGUMENTS = {
-    "execute": "command",
-    "python": "code",
-    **dict.fromkeys(("read_file", "write_file", "edit_file"), "file_path"),
-}
-_EXIT_CODE = re.compile(r"^\[Command (succeeded|failed) with exit code \d+\]$", re.MULTILINE)
 
 
 class Transcript:
@@ -37,30 +31,66 @@ class Transcript:
     def __init__(self, answers: TerminalWriter, work: TerminalWriter) -> None:
         self._answers = answers
         self._work = work
-        # The filters buffer an escape sequence that is split between chunks. Otherwise its second half would be printed
+        # The filter buffers an escape sequence that is split between chunks. Otherwise its second half would be printed
         # as text.
         self._answer_filter = EscapeFilter()
-        self._filters: defaultdict[str | None, EscapeFilter] = defaultdict(EscapeFilter)
-        self._last_output_agent: str | None = None
+        self._markdown = MarkdownStream(answers)
+        self._tools = ToolActivity(work)
+        self._live = LiveArea(work, self._live_lines)
+        self._waiting_since = time.monotonic()
+        self._is_answering = False
+
+    def start_waiting(self) -> None:
+        """Show what the agent is waiting for, on a terminal, until `stop_waiting` or the end of the turn."""
+        self._waiting_since = time.monotonic()
+        self._live.start()
+
+    def stop_waiting(self) -> None:
+        """Finish what is on the screen, so that something else can write to it."""
+        self._live.stop()
+        self._end_answer()
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Text):
+        with self._live.lock:
+            if not isinstance(event, Text):
+                self._live.erase()
+                self._end_answer()
+                self._show_work(event)
             # Skip sub-agents' text, which is meant for the main agent and may be interleaved. Their final answer is
             # shown as the result of `task`.
-            if event.agent is None:
-                self._work.end_line()
-                self._answers.write(self._answer_filter.feed(event.text))
-            return
+            elif event.agent is None:
+                self._answer(self._answer_filter.feed(event.text))
+
+    def _answer(self, text: str) -> None:
+        self._is_answering = True
+        if self._answers.is_terminal:
+            self._print_markdown(self._markdown.feed(text))
+        else:
+            self._live.erase()
+            self._answers.write(text)
+
+    def _end_answer(self) -> None:
+        self._is_answering = False
+        self._print_markdown(self._markdown.finish())
         self._answers.end_line()
-        if isinstance(event, Output):
-            self._output(event)
-            return
-        self._work.end_line()
+
+    def _print_markdown(self, lines: list[str]) -> None:
+        if lines:
+            self._live.erase()
+            self._answers.write_trusted("".join(f"{line}\n" for line in lines))
+
+    def _show_work(self, event: Event) -> None:
         match event:
             case ToolCall() if event.name != "write_todos":
-                self._call(event)
-            case ToolResult() if event.name != "write_todos" or event.is_error:
-                self._result(event)
+                self._tools.request(event)
+            case ToolStart() if event.name != "write_todos":
+                self._tools.start(event)
+            case Output():
+                self._tools.output(event)
+            case ToolResult():
+                self._waiting_since = time.monotonic()
+                if event.name != "write_todos" or event.is_error:
+                    self._tools.result(event)
             case Todos():
                 self._todos(event)
             case Node():
@@ -70,27 +100,17 @@ class Transcript:
             case Summary():
                 self._summary(event)
 
-    def _call(self, call: ToolCall) -> None:
-        heading = f"● {agent_label(call.agent)}{escape_unprintable(call.name)} "
-        self._work.write(heading, "tool")
-        self._work.line(_truncate(_summarize_call(call.name, call.args), len(heading)))
-
-    def _output(self, output: Output) -> None:
-        if output.agent != self._last_output_agent:
-            self._work.end_line()
-            self._last_output_agent = output.agent
-        # Give every line a margin, so that a command's output cannot imitate Sandyard's.
-        text = re.sub(r"\r+\n?", "\n", self._filters[output.agent].feed(output.text))
-        self._work.write(text, margin=f"  │ {agent_label(output.agent)}")
-
-    def _result(self, result: ToolResult) -> None:
-        self._filters.pop(result.agent, None)
-        lines = plain(result.text).strip().splitlines() or ["(nothing)"]
-        summary, has_failed = lines[0] + (f" (+{len(lines) - 1} lines)" if lines[1:] else ""), result.is_error
-        if result.name == "execute" and (endings := list(_EXIT_CODE.finditer(result.text))):
-            summary, has_failed = endings[-1][0].strip("[]"), endings[-1][1] == "failed"
-        heading = f"  └ {agent_label(result.agent)}"
-        self._work.line(heading + _truncate(summary.expandtabs(1), len(heading)), "bad" if has_failed else "faint")
+    def _live_lines(self) -> list[str]:
+        if self._answers.is_mid_line:
+            return []  # A pipe such as `| tee` may have put part of a line on this terminal, which must not be erased.
+        running = self._tools.running()
+        subject, since = running or ("the model", self._waiting_since)
+        minutes, seconds = divmod(int(time.monotonic() - since), 60)
+        elapsed = f" ({minutes}m {seconds}s)" if minutes else f" ({seconds}s)"
+        activity = RichText("The model is writing" if self._is_answering else f"Waiting for {subject}")
+        activity.truncate(max(self._work.width - len(elapsed) - 1, 1), overflow="ellipsis")
+        status = self._work.styled(activity.plain + elapsed, "faint")
+        return [*self._markdown.unfinished(), *self._tools.unfinished_lines(), status]
 
     def _todos(self, todos: Todos) -> None:
         self._work.line(f"● {agent_label(todos.agent)}Todo list", "tool")
@@ -99,13 +119,18 @@ class Transcript:
             self._work.line(f"  {mark} {escape_unprintable(todo['content'])}", style)
 
     def _summary(self, summary: Summary) -> None:
+        self._live.stop()
         self._answer_filter = EscapeFilter()
-        self._filters.clear()
+        self._tools.finish()
         ending, style = _ENDINGS[summary.status]
-        calls = f", {summary.tool_calls} tool call{'s' * (summary.tool_calls > 1)}" if summary.tool_calls else ""
+        figures = [f"{summary.duration:.1f}s"]
+        if summary.tool_calls:
+            figures.append(f"{summary.tool_calls} tool call{'s' * (summary.tool_calls > 1)}")
         self._work.line()
         self._work.write(ending, style)
-        self._work.line(f" ({summary.duration:.1f}s{calls})", "faint")
+        self._work.line(f" ({', '.join(figures)})", "faint")
+        if summary.tokens:
+            self._work.line(f"Tokens: {summary.tokens['input']:,} in, {summary.tokens['output']:,} out", "faint")
         if summary.files is None:
             self._work.line("The mounts hold too many files to list the changes.", "faint")
         elif summary.files:
@@ -115,17 +140,3 @@ class Transcript:
                 self._work.line(f"  {mark} {escape_unprintable(path)}", colour)
             if len(summary.files) > _MAX_FILES:
                 self._work.line(f"  and {len(summary.files) - _MAX_FILES} more", "faint")
-
-
-def _summarize_call(tool: str, arguments: dict[str, Any]) -> str:
-    if isinstance(leading := arguments.get(_LEADING_ARGUMENTS.get(tool, "")), str):
-        return leading
-    if tool == "task":
-        return f"{arguments.get('subagent_type')}: {arguments.get('description')}"
-    return " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
-
-
-def _truncate(text: str, used: int) -> str:
-    room = max(shutil.get_terminal_size((200, 24)).columns - used, 20)
-    line = escape_unprintable(text[: room + 1])
-    return line if len(line) <= room else f"{line[: room - 1]}…"
