@@ -4,14 +4,18 @@ import asyncio
 import atexit
 import functools
 import threading
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import ExitStack, aclosing
+from typing import Any
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_store
 from langgraph.store.base import BaseStore, Op, Result
 
-from sandyard.agent.factory import create_sandbox_agent
+from sandyard.agent.async_tasks import clean_up_if_cancelled
+from sandyard.agent.factory import OpenAgent, open_agent
 from sandyard.agent.graph import Graph
+from sandyard.agent.interrupts import InterruptibleGraph
 
 _building = threading.Lock()
 
@@ -28,15 +32,31 @@ async def make_graph() -> Graph:
 
 def _shared_graph() -> Graph:
     with _building:
-        return _build()
+        return _build().graph
 
 
 @functools.cache
-def _build() -> Graph:
+def _build() -> OpenAgent:
     lifetime = ExitStack()
-    graph = lifetime.enter_context(create_sandbox_agent(checkpointer=False, store=_ServerStore()))
+    agent = lifetime.enter_context(open_agent(None, None, {"checkpointer": False, "store": _ServerStore()}))
     atexit.register(lifetime.close)
-    return graph
+    agent.graph.__class__ = _ServedGraph
+    return agent
+
+
+class _ServedGraph(InterruptibleGraph):
+    """A graph that cleans up after an async sub-agent's task when the server cancels it."""
+
+    async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:
+        parts = super().astream(input, config, **options)
+        assert isinstance(parts, AsyncGenerator)
+        try:
+            async with aclosing(parts):
+                async for part in parts:
+                    yield part
+        except (asyncio.CancelledError, GeneratorExit):
+            clean_up_if_cancelled(config or {}, _build().config)
+            raise
 
 
 class _ServerStore(BaseStore):
