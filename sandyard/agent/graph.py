@@ -22,7 +22,10 @@ from sandyard.agent.middleware.builtin_tools import WithoutTools, kept_tools
 from sandyard.agent.middleware.context_window import Summaries, offloading
 from sandyard.agent.middleware.paths import RelativePathsMiddleware
 from sandyard.agent.middleware.prompt import SandboxPrompt, describe_sandbox
+from sandyard.agent.middleware.repeated_failures import RepeatedFailures
 from sandyard.agent.middleware.subagents import GENERAL_PURPOSE, Isolation, OnlyTools, WithoutGeneralPurpose
+from sandyard.agent.middleware.timeout import ReplyTimeout
+from sandyard.agent.middleware.unusable_replies import UnusableReplies
 from sandyard.agent.models import load_model
 from sandyard.agent.scope import AgentScope
 from sandyard.agent.skills import SKILLS
@@ -155,8 +158,11 @@ class _Builder:
             SandboxPrompt(describe_sandbox(self._config, self._on, is_fork=is_fork), memories, prompt),
             *([self._without] if settings.builtin_tools is not None else []),
             RelativePathsMiddleware(self._config.workdir),
-            BrokenCalls(),
             *([TodoListMiddleware()] if "write_todos" in self._on else []),
+            RepeatedFailures(),
+            UnusableReplies(),
+            BrokenCalls(),
+            ReplyTimeout(settings.timeout),
             self._sandbox_tools,
         ]
 

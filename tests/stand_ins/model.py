@@ -23,6 +23,13 @@ class Ending:
         self.reason = reason
 
 
+class Refusal:
+    """A reply that is an HTTP error with this body."""
+
+    def __init__(self, body, status=400):
+        self.body, self.status = body, status
+
+
 def half_call(tool, **arguments):
     """A call that ends inside its last argument, which must be a string."""
     return {"name": tool, "arguments": json.dumps(arguments).removesuffix('"}')}
@@ -83,8 +90,10 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         reply = self.server.reply_to(request) if self.headers["Authorization"] == f"Bearer {KEY}" else 401
         if isinstance(reply, int):
-            self._begin(reply, "application/json")
-            self.wfile.write(json.dumps({"error": {"message": f"scripted status {reply}"}}).encode())
+            reply = Refusal({"error": {"message": f"scripted status {reply}"}}, reply)
+        if isinstance(reply, Refusal):
+            self._begin(reply.status, "application/json")
+            self.wfile.write(json.dumps(reply.body).encode())
             return
         parts = reply if isinstance(reply, list) else [reply]
         text = "".join(part for part in parts if isinstance(part, str))

@@ -1,12 +1,17 @@
 """Provides a base class and helpers for middleware that behaves the same in sync and async runs."""
 
+import contextvars
+import re
+import threading
 from collections.abc import Awaitable, Callable
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langgraph.types import Command
 
+T = TypeVar("T")
 ToolResult = ToolMessage | Command[Any]
 CallModel = Callable[[ModelRequest[Any]], ModelResponse[Any]]
 AsyncCallModel = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
@@ -17,6 +22,27 @@ AsyncCallTool = Callable[[ToolCallRequest], Awaitable[ToolResult]]
 def failed_call(request: ToolCallRequest, why: str) -> ToolMessage:
     call = request.tool_call
     return ToolMessage(f"Error: {why}", name=call["name"], tool_call_id=call["id"], status="error")
+
+
+def has_failed(result: ToolMessage) -> bool:
+    """Return whether a tool reported an error, or ran a command or Python code that exited with one."""
+    exit_code = result.artifact.get("exit_code") if isinstance(result.artifact, dict) else None
+    has_raised = result.name == "python" and re.search(r"\[Exit code -?\d+\]\Z", result.text)
+    return result.status == "error" or bool(exit_code or has_raised)
+
+
+def in_daemon_thread(work: Callable[[], T]) -> Future[T]:
+    """Run `work` in a daemon thread. A thread pool would make the program wait for abandoned work before it exits."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return outcome
 
 
 def reviewed_call(request: ToolCallRequest) -> ToolCall:

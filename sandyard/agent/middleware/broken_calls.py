@@ -32,8 +32,8 @@ _NOT_JSON = "The call did not run, because its arguments were cut off or are not
 
 # How a reply ended, as reported by OpenAI's two APIs, Anthropic and Google, and as normalized by LangChain.
 _FINISH_KEYS = ("normalized_finish_reason", "finish_reason", "stop_reason", "status")
-_AT_TOKEN_LIMIT = {"length", "max_tokens", "context_exceeded", "model_context_window_exceeded"}
-_STOPPED_EARLY = {"content_filter", "refusal", "incomplete", "failed", "error"}
+AT_TOKEN_LIMIT = {"length", "max_tokens", "context_exceeded", "model_context_window_exceeded"}
+STOPPED_EARLY = {"content_filter", "refusal", "incomplete", "failed", "error"}
 
 
 class BrokenCalls(AgentMiddleware[Any, Any]):
@@ -121,7 +121,7 @@ def _checked(response: ModelResponse[Any], stream: _StreamedCalls, history: Sequ
     if _refused_in_a_row(history) + 1 >= _MAX_IN_A_ROW:
         raise SandyardError(
             f"The model's last {_MAX_IN_A_ROW} replies each had a tool call that was cut off or was not valid JSON. "
-            "Those calls did not run. Raise the model's limit on output tokens, or use another model."
+            "Those calls did not run. Raise max_tokens under [agent], or use another model."
         )
     errors = [
         ToolMessage(f"Error: {why}", name=call["name"], tool_call_id=call["id"], status="error")
@@ -133,13 +133,18 @@ def _checked(response: ModelResponse[Any], stream: _StreamedCalls, history: Sequ
     return ModelResponse([*kept, *errors], response.structured_response if kept == response.result else None)
 
 
+def endings_of(reply: AIMessage) -> set[str]:
+    """Return the words with which the provider and LangChain say why the reply ended."""
+    return {str(value).lower() for key in _FINISH_KEYS if (value := reply.response_metadata.get(key))}
+
+
 def _find_broken(reply: AIMessage, stream: _StreamedCalls) -> tuple[set[str | None], str]:
     """Return the ids of the calls that must not run, and the reason to give the model."""
-    endings = {str(value).lower() for key in _FINISH_KEYS if (value := reply.response_metadata.get(key))}
+    endings = endings_of(reply)
     parsed, unparsed = {call["id"] for call in reply.tool_calls}, {call["id"] for call in reply.invalid_tool_calls}
-    if endings & (_AT_TOKEN_LIMIT | _STOPPED_EARLY):
+    if endings & (AT_TOKEN_LIMIT | STOPPED_EARLY):
         # Some servers close the JSON of a call that they cut off, so valid arguments prove nothing here.
-        return parsed | unparsed, _TOKEN_LIMIT if endings & _AT_TOKEN_LIMIT else _STOPPED
+        return parsed | unparsed, _TOKEN_LIMIT if endings & AT_TOKEN_LIMIT else _STOPPED
     is_valid = stream.are_valid(is_finished=bool(endings))
     return unparsed | {call for call in parsed if not is_valid.get(call, True)}, _NOT_JSON
 

@@ -5,7 +5,7 @@ import contextvars
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -13,7 +13,15 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResp
 from langchain_core.messages import AIMessage
 from langgraph.errors import GraphRecursionError
 
-from sandyard.agent.middleware.base import AsyncCallModel, AsyncCallTool, CallModel, CallTool, ToolResult, failed_call
+from sandyard.agent.middleware.base import (
+    AsyncCallModel,
+    AsyncCallTool,
+    CallModel,
+    CallTool,
+    ToolResult,
+    failed_call,
+    in_daemon_thread,
+)
 from sandyard.backends.langgraph_thread import running_thread
 from sandyard.sandboxes.settings.agent import AgentSettings
 
@@ -107,7 +115,7 @@ class Budget(AgentMiddleware[Any, Any]):
                 return work()
             if not left:
                 return None
-            outcome = _in_daemon_thread(work)
+            outcome = in_daemon_thread(work)
             return outcome.result() if wait([outcome], min(left + grace, threading.TIMEOUT_MAX)).done else None
 
     async def _awithin_time_limit(self, work: Callable[[], Awaitable[T]]) -> T | None:
@@ -140,17 +148,3 @@ class MainBudget(Budget):
     def _stop(self, request: ModelRequest[Any], reason: str) -> ModelResponse[Any]:
         request.runtime.stream_writer({"type": "stopped", "reason": reason})
         return super()._stop(request, reason)
-
-
-def _in_daemon_thread(work: Callable[[], T]) -> Future[T]:
-    """Run `work` in a daemon thread. A thread pool would make the program wait for abandoned work before it exits."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
-    return outcome
