@@ -59,7 +59,17 @@ class Summaries(SummarizationMiddleware):
             return await super().awrap_model_call(self._without.trim(request), handler)
 
     def _create_summary(self, messages_to_summarize: list[AnyMessage]) -> str:
-        return self._timeout.limit(partial(super()._create_summary, messages_to_summarize))
+        return self._timeout.limit(partial(super()._create_summary, self._shortened(messages_to_summarize)))
 
     async def _acreate_summary(self, messages_to_summarize: list[AnyMessage]) -> str:
-        return await self._timeout.alimit(super()._acreate_summary(messages_to_summarize))
+        return await self._timeout.alimit(super()._acreate_summary(self._shortened(messages_to_summarize)))
+
+    def _shortened(self, messages: list[AnyMessage]) -> list[AnyMessage]:
+        """Cut each message to about half of the window, so that one which overflowed can still be summarised."""
+        if not self._settings.context_window:
+            return messages
+        characters = 2 * self._settings.context_window
+        return [
+            each.model_copy(update={"content": f"{each.text[:characters]}..."}) if len(each.text) > characters else each
+            for each in messages
+        ]
