@@ -27,8 +27,8 @@ INSTALL_BESIDE := $(BIN)/python -m pip install --quiet --disable-pip-version-che
 WORKERS := $(if $(filter gvisor,$(PROVIDER)),1,4)
 PYTEST := $(BIN)/pytest -q --numprocesses $(WORKERS) --dist worksteal $(if $(PROVIDER),--provider $(PROVIDER))
 
-# A folder must be named for its conftest.py to print the table of providers. Two folders have targets of their own.
-TESTS := $(filter-out %/stand_ins/ %/compatibility/ %/adapters/ %/__pycache__/,$(wildcard tests/*/)) $(wildcard tests/test_*.py)
+# A folder must be named for its conftest.py to print the table of providers. Three folders have targets of their own.
+TESTS := $(filter-out %/stand_ins/ %/compatibility/ %/adapters/ %/real_model/ %/__pycache__/,$(wildcard tests/*/)) $(wildcard tests/test_*.py)
 
 # The vendors run against stand-ins on loopback, unless LIVE=1.
 VENDORS := e2b modal daytona
@@ -79,7 +79,7 @@ REMOTE_SAMPLE := test_allow_ or test_secret_ or test_fork_has or test_forwarded_
 	test_named_sandbox_keeps or test_s1_closing or test_s1_sandbox_ends_with or test_s2_cancelled or test_s3_removal or \
 	test_l3_mounts or test_extend_can or test_graded or test_process_terminal or test_root_snapshot
 
-.PHONY: bytecode help demo test test-slow test-compat test-adapters test-all test-pythons test-lowest test-vm docs lint sandbox-test install-test dist bench scale soak images test-images image-tools engine-local engine-docker engine-local-image engine-software
+.PHONY: bytecode help demo test test-slow test-compat test-adapters test-all test-pythons test-lowest test-vm test-model docs lint sandbox-test install-test dist bench scale soak images test-images image-tools engine-local engine-docker engine-local-image engine-software
 # Two package installations at once would fight over one lock.
 .NOTPARALLEL:
 
@@ -117,6 +117,10 @@ test-lowest: $(INSTALLED) engine-local-image ## Run the core suites on the lowes
 test-vm: $(INSTALLED) ## Run conformance cases on Debian 13 under emulation, for about an hour; SETUP=name picks one
 	@images/build.sh --missing python test-busybox
 	scripts/vm/test.sh .vm_cache $(SETUP)
+
+test-model: $(INSTALLED) engine-local ## Run the agent with a small real model behind llama.cpp; downloads both
+	scripts/model/prepare.sh .model_cache
+	REQUIRE_ENGINES=1 $(BIN)/pytest -q -rA tests/real_model
 
 docs: $(INSTALLED)-docs ## Build the manual as a web site, in site/
 	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --quiet

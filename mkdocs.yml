@@ -20,6 +20,7 @@ nav:
       - guides/bringing-your-own-image.md
       - guides/grading-code.md
       - guides/agent-with-data.md
+      - guides/local-models.md
       - guides/web-application.md
       - guides/running-a-server.md
       - guides/other-frameworks.md

@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 WEB_GUIDE = ROOT / "docs/guides/web-application.md"
 TROUBLESHOOTING = ROOT / "docs/guides/troubleshooting.md"
+LOCAL_MODELS = ROOT / "docs/guides/local-models.md"
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 

@@ -23,6 +23,8 @@ NOT_RUN = {
     "sandyard run --dockerfile ": "it needs a public registry; test_builds.py does the same on loopback",
     "sandyard build --dockerfile ": "it needs a public registry",
     "sandyard serve": "it runs until it is stopped; the other examples of its guide use such a server",
+    "llama-server ": "it needs a model; `make test-model` starts such a server",
+    "sandyard agent --base-url http://127.0.0.1:8080/": "it needs that server; `make test-model` uses the same flag",
     "kubectl apply ": "it needs a cluster; the tests on Kubernetes apply the same file",
 }
 # Ids and times, which differ from run to run, and the padding of their columns.

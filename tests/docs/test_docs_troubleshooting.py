@@ -1,4 +1,4 @@
-"""The messages in the troubleshooting guide are those that Sandyard gives. In them, `...` stands for any text."""
+"""The messages in the guides are those that Sandyard gives. In them, `...` stands for any text."""
 
 import ast
 import re
@@ -23,11 +23,11 @@ def test_command_fails_with_the_message_shown(block, reader):
 
 
 @cache
-def strings_in_the_source():
-    """Every string literal, with `{}` for each field of an f-string."""
+def strings_in_the_source(package):
+    """Every string literal of a package, with `{}` for each field of an f-string."""
     return [
         "".join(part.value if isinstance(part, ast.Constant) else "{}" for part in getattr(node, "values", [node]))
-        for file in (manual.ROOT / "sandyard/sandboxes").rglob("*.py")
+        for file in (manual.ROOT / "sandyard" / package).rglob("*.py")
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Constant) and isinstance(node.value, str))
     ]
@@ -36,4 +36,9 @@ def strings_in_the_source():
 @pytest.mark.parametrize("quote", manual.quotes(manual.TROUBLESHOOTING))
 def test_quoted_message_is_in_the_source(quote):
     """The guide quotes a message, with no command, where one command cannot cause it on a machine that works."""
-    assert any(pattern(quote).match(string) for string in strings_in_the_source())
+    assert any(pattern(quote).match(string) for string in strings_in_the_source("sandboxes"))
+
+
+@pytest.mark.parametrize("quote", manual.quotes(manual.LOCAL_MODELS))
+def test_quoted_failure_of_a_model_is_in_the_source(quote):
+    assert any(pattern(quote).match(string) for string in strings_in_the_source("agent"))
