@@ -72,7 +72,7 @@ def test_an_empty_reply_is_harmless_only_after_work_that_succeeded(scripted):
     with agent(scripted) as graph:
         scripted.script(["Looking.", LIST], "")
         assert answer(run(graph)) == ""
-        scripted.script(LIST, "", "")
+        scripted.script(LIST, "")
         with pytest.warns(SandyardWarning, match="no answer"):
             run(graph)
         scripted.script(["Looking.", MISSING], "", "")
@@ -179,7 +179,7 @@ def test_anthropics_wire_format(monkeypatch, stream_mode):
         list(graph.stream({"messages": "go"}, stream_mode=stream_mode))
 
     empty, cut = anthropic_text(""), anthropic_text("The", "max_tokens")
-    working = [anthropic_call("execute", {"command": "echo $((6 * 7))"}), empty, anthropic_text("It is 42")]
+    working = [empty, anthropic_call("execute", {"command": "echo $((6 * 7))"}), anthropic_text("It is 42")]
     settings = {"builtin_tools": ["execute"], "context_window": 8000, "temperature": 0.5, "timeout": "5m"}
     with vendor_server(*working, cut, cut, Refusal({"type": "error", "error": ANTHROPIC})) as (url, requests):
         monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
@@ -191,5 +191,5 @@ def test_anthropics_wire_format(monkeypatch, stream_mode):
                     turn()
     assert (requests[0]["temperature"], requests[0]["max_tokens"]) == (0.5, 2000)
     assert [tool["name"] for tool in requests[0]["tools"]] == ["execute"]
-    assert "42" in str(requests[1]["messages"][-1]["content"][0]["content"])
+    assert "42" in str(requests[2]["messages"][-1]["content"][0]["content"])
     assert "It is 42" in str(requests[3]["messages"])

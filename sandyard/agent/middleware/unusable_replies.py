@@ -95,7 +95,9 @@ def _second_request(request: ModelRequest[Any], response: ModelResponse[Any]) ->
     if not (fault := _fault_of(request, response)):
         return None
     history = request.state["messages"]
-    if fault is _EMPTY and _work_succeeded(history) and _has_spoken(history):
+    if fault is _EMPTY and _work_succeeded(history):
+        if not _has_spoken(history):
+            warnings.warn("The model's tool calls succeeded, but it gave no answer.", SandyardWarning, stacklevel=1)
         return None
     request.runtime.stream_writer({"type": "retry", "reason": fault.name})
     # Some chat templates need the roles to alternate. The whole reply might not fit the window.
@@ -104,10 +106,7 @@ def _second_request(request: ModelRequest[Any], response: ModelResponse[Any]) ->
 
 
 def _accepted(request: ModelRequest[Any], response: ModelResponse[Any]) -> ModelResponse[Any]:
-    fault = _fault_of(request, response)
-    if fault is _EMPTY and _work_succeeded(request.state["messages"]):
-        warnings.warn("The model's last tool calls succeeded, but it gave no answer.", SandyardWarning, stacklevel=1)
-    elif fault:
+    if fault := _fault_of(request, response):
         raise ReplyError(fault.to_user)
     return response
 
