@@ -94,6 +94,7 @@ test: lint bytecode $(ENGINES) ## Lint, then run the main suites on local and Do
 
 test-slow: bytecode docs $(INSTALLED)-older-e2b $(ENGINES) ## Run the tests that `make test` leaves out
 	@scripts/ensure_tools.sh node javac gcc g++ chromium
+	@scripts/install_langgraph_server.sh
 	$(PYTEST) $(TESTS) -m slow
 	$(if $(PROVIDER),,$(PYTEST) tests/conformance/test_providers.py --provider remote -k "$(REMOTE_SAMPLE)")
 	$(AS_PLAIN_USER) -k "not ($(SAME_FOR_ANY_USER))"

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Callable, Mapping
 
 from deepagents.backends.protocol import BackendProtocol, ExecuteResponse, LsResult
-from langgraph.config import get_stream_writer
+from langgraph.config import get_config, get_stream_writer
 
 from sandyard.agent.middleware.budget import OUT_OF_TIME, seconds_left
 from sandyard.agent.scope import AgentScope
@@ -48,12 +48,14 @@ class _AgentBackend(MountAwareBackend):
     def _output_callback(self) -> Callable[[Chunk], object]:
         """Send output to LangGraph's stream. Stop after `limits.output`, because that stream's queue has no limit."""
         write, room = get_stream_writer(), self._scope.config.limits.output
+        # LangGraph runs each tool call as a task, so the task's id tells the output of parallel calls apart.
+        task = get_config()["metadata"]["langgraph_checkpoint_ns"].rpartition(":")[2]
 
         def watch(chunk: Chunk) -> None:
             nonlocal room
             if room >= 0 and chunk.text:
                 ending = "\n[... the rest is not shown live ...]\n" if len(chunk.text) > room else ""
-                write({"type": "output", "text": chunk.text[:room] + ending})
+                write({"type": "output", "text": chunk.text[:room] + ending, "task": task})
                 room -= len(chunk.text)
 
         return watch

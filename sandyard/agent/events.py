@@ -76,6 +76,14 @@ class Todos:
 
 
 @dataclass(frozen=True)
+class Retry:
+    """The reply that was just streamed is dropped, and the model is asked again."""
+
+    agent: str | None
+    reason: Literal["empty", "cut_off", "call_as_text"]
+
+
+@dataclass(frozen=True)
 class Node:
     """A node of the graph has run."""
 
@@ -110,8 +118,9 @@ class Summary:
     tokens: dict[str, int] | None = None
 
 
-Event = Text | ToolCall | ToolStart | Output | ToolResult | Todos | Node | Approval | Summary
+Event = Text | ToolCall | ToolStart | Output | ToolResult | Todos | Retry | Node | Approval | Summary
 
+RETRY_REASONS = {"empty": "was empty", "cut_off": "was cut off", "call_as_text": "had a tool call written as text"}
 STREAM_MODES: list[StreamMode] = ["messages", "updates", "custom", "tasks"]
 
 
@@ -137,6 +146,8 @@ class StreamReader:
         elif isinstance(data, dict) and data.get("type") == "output":
             call = self._call_of_task.get(str(data.get("task")))
             yield Output(self.agent_at(namespace), str(data.get("text", "")), call)
+        elif isinstance(data, dict) and data.get("type") == "retry" and data.get("reason") in RETRY_REASONS:
+            yield Retry(self.agent_at(namespace), data["reason"])
         elif isinstance(data, dict) and data.get("type") == "stopped" and not namespace:
             self.stopped_by = data["reason"]
 

@@ -14,6 +14,7 @@ from langchain_core.language_models import BaseChatModel
 from langgraph.graph.state import CompiledStateGraph
 
 from sandyard.agent import memory
+from sandyard.agent.interpreter import check_interpreters
 from sandyard.agent.interrupts import InterruptibleGraph
 from sandyard.agent.middleware.approvals import Approvals, approval_rules, permission_rules, without_pauses
 from sandyard.agent.middleware.broken_calls import BrokenCalls
@@ -109,6 +110,7 @@ class _Builder:
             # Without an explicit schema, sub-agents get one that saves all their messages again at every step.
             "state_schema": self._given.get("state_schema", DeepAgentState),
         }
+        check_interpreters(merged["middleware"], subagents, settings)
         graph: Graph = create_deep_agent(self._model, **{**self._given, **merged})
         # deepagents has no argument for the graph's class. Copies of the graph keep this class.
         graph.__class__ = InterruptibleGraph

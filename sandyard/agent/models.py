@@ -61,7 +61,7 @@ def _named(name: str | None, settings: AgentSettings) -> BaseChatModel:
         options["base_url"] = base_url
         if provider == "openai":
             # deepagents defaults to the Responses API, which few OpenAI-compatible servers support.
-            options["use_responses_api"] = False
+            options["use_responses_api"], options["stream_usage"] = False, True
     try:
         client: BaseChatModel = init_chat_model(
             bare_name, model_provider=provider, **apply_provider_profile(name, options)

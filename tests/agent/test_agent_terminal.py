@@ -292,6 +292,12 @@ def test_parallel_calls_are_numbered_and_a_pipe_gets_plain_text(sandyard, script
     assert "Waiting" not in run.err
 
 
+def test_the_output_of_parallel_commands_has_their_numbers(sandyard, scripted):
+    scripted.script([call("execute", command=f"echo {word}") for word in ("one", "two")], "Over.")
+    lines = sandyard("agent", "Go").err.splitlines()
+    assert sorted(line for line in lines if "│" in line) == ["  │ #1 one", "  │ #2 two"]
+
+
 def test_a_resumed_run_does_not_start_a_finished_call_again(sandyard, scripted, configure):
     configure('approve = ["execute"]')
     scripted.script([call("ls", path="/"), call("task", subagent_type="general-purpose", description="HELP")], "Over.")

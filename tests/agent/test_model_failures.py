@@ -10,7 +10,7 @@ from langchain_core.exceptions import ContextOverflowError
 from stand_ins.model import Ending, Refusal, call, last_result
 from vendor_apis import anthropic_call, anthropic_text, vendor_server
 
-from sandyard import Config, SandyardError, SandyardWarning
+from sandyard import Config, SandyardError
 from sandyard.agent import create_sandbox_agent
 from sandyard.cli.agent import agent as agent_command
 
@@ -68,12 +68,12 @@ def test_an_answer_that_only_resembles_a_call_is_accepted(scripted):
             assert answer(run(graph)) == reply
 
 
-def test_an_empty_reply_is_harmless_only_after_work_that_succeeded(scripted):
+def test_an_empty_reply_is_harmless_only_after_words_and_work_that_succeeded(scripted):
     with agent(scripted) as graph:
         scripted.script(["Looking.", LIST], "")
         assert answer(run(graph)) == ""
-        scripted.script(LIST, "")
-        with pytest.warns(SandyardWarning, match="no answer"):
+        scripted.script(LIST, "", "")
+        with pytest.raises(SandyardError, match="empty"):
             run(graph)
         scripted.script(["Looking.", MISSING], "", "")
         with pytest.raises(SandyardError, match="empty"):
@@ -160,7 +160,7 @@ def test_the_command_exits_with_a_failure(scripted, stall, tmp_path, monkeypatch
     app = typer.Typer()
     app.command()(agent_command)
     for setting, replies, message in [
-        ("", ["", ""], "reply was empty"),
+        ("", ["", ""], "reply was empty. Asking again."),
         ("", [CUT, CUT], "cut off"),
         ("", [CALL, CALL], "as text"),
         ("", [MISSING] * 6, "same failing call"),

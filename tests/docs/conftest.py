@@ -108,7 +108,7 @@ def reader(folder, tmp_path, scripted, api, monkeypatch):
 
 
 def first_line(request):
-    return last_result(request).partition("\n")[0]
+    return last_result(request).partition("\n")[0] or "Done."
 
 
 @pytest.fixture

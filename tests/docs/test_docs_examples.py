@@ -35,15 +35,16 @@ STRANGERS = re.compile(r"(?m)^- +\w+ .*\n")
 
 @pytest.fixture(autouse=True)
 def replies_to_the_guides_prompts(folder, scripted):
+    def first_line(request):
+        return last_result(request).partition("\n")[0] or "Done."
+
     for words, command in {
         "Count the sales": "touch /data/new || tail -n +2 /data/sales.csv | wc -l > /results/count.txt",
         "Keep a list": "tail -n +2 /data/sales.csv | cut -d, -f2 | sort -u > /workspace/regions.txt",
         "Which region": "python /dev/stdin --top 1 <<'END' | cut -d' ' -f1\n" + (folder / "job.py").read_text() + "END",
     }.items():
-        scripted.script(call("execute", command=command), lambda r: last_result(r).partition("\n")[0], when=words)
-    scripted.script(
-        call("execute", command="wc -l < regions.txt"), lambda r: last_result(r).partition("\n")[0], when="Keep a list"
-    )
+        scripted.script(call("execute", command=command), first_line, when=words)
+    scripted.script(call("execute", command="wc -l < regions.txt"), first_line, when="Keep a list")
 
 
 @pytest.fixture

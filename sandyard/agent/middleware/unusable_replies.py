@@ -1,7 +1,6 @@
 """Asks the model again if its final reply is empty, is cut off or is a tool call written as text."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -22,7 +21,6 @@ from sandyard.agent.middleware.base import (
 )
 from sandyard.agent.middleware.broken_calls import AT_TOKEN_LIMIT, STOPPED_EARLY, endings_of
 from sandyard.agent.tools.base import tool_name
-from sandyard.sandboxes.errors import SandyardWarning
 
 
 @dataclass(frozen=True)
@@ -95,10 +93,8 @@ def _second_request(request: ModelRequest[Any], response: ModelResponse[Any]) ->
     if not (fault := _fault_of(request, response)):
         return None
     history = request.state["messages"]
-    if fault is _EMPTY and _work_succeeded(history):
-        if not _has_spoken(history):
-            warnings.warn("The model's tool calls succeeded, but it gave no answer.", SandyardWarning, stacklevel=1)
-        return None
+    if fault is _EMPTY and _work_succeeded(history) and _has_spoken(history):
+        return None  # Some models give their answer along with their last call, and then have nothing to add.
     request.runtime.stream_writer({"type": "retry", "reason": fault.name})
     # Some chat templates need the roles to alternate. The whole reply might not fit the window.
     reply = AIMessage(response.result[-1].text.strip()[:300] or "...")

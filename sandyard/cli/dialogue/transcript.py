@@ -4,7 +4,20 @@ import time
 
 from rich.text import Text as RichText
 
-from sandyard.agent.events import Approval, Event, Node, Output, Summary, Text, Todos, ToolCall, ToolResult, ToolStart
+from sandyard.agent.events import (
+    RETRY_REASONS,
+    Approval,
+    Event,
+    Node,
+    Output,
+    Retry,
+    Summary,
+    Text,
+    Todos,
+    ToolCall,
+    ToolResult,
+    ToolStart,
+)
 from sandyard.cli.dialogue.approvals import show_call
 from sandyard.cli.dialogue.live_area import LiveArea
 from sandyard.cli.dialogue.markdown import MarkdownStream
@@ -93,6 +106,9 @@ class Transcript:
                     self._tools.result(event)
             case Todos():
                 self._todos(event)
+            case Retry():
+                why = RETRY_REASONS[event.reason]
+                self._work.line(f"{agent_label(event.agent)}The model's reply {why}. Asking again.", "notice")
             case Node():
                 self._work.line(f"· {agent_label(event.agent)}node {event.name}", "faint")
             case Approval():

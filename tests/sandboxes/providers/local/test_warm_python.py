@@ -97,7 +97,7 @@ def test_only_the_first_session_is_forked_and_a_waiting_interpreter_is_not_a_com
         assert box.usage().processes == 0
         assert [box.python(IS_WARM, session=name).value for name in "ab"] == ["True", "False"]
     with forked(preload=["decimal"]) as box:
-        box.run("pkill -9 -nx python3")
+        box.run("pkill -9 -nx python3; until [ $(pgrep -cx python3) = 1 ]; do sleep 0.01; done")
         assert box.python(f"{IS_WARM}, 'decimal' in __import__('sys').modules").value == "(False, True)"
 
 
