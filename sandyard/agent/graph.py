@@ -205,6 +205,9 @@ class _Builder:
             return dict(spec)
         model = load_model(spec["model"], self._settings) if "model" in spec else self._model
         ours = [Budget(self._settings, self._budgets), *self._common(model, is_fork=is_fork)]
+        if spec.get("mode") == "fork":  # deepagents gives it the caller's middleware, unless its spec has that name.
+            inherited = _INHERITED & {each.name for each in self._given.get("middleware", ())}
+            ours = [each for each in ours if each.name not in inherited]
         return {
             **spec,
             **({"model": model} if "model" in spec else {}),

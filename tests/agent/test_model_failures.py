@@ -62,6 +62,8 @@ def test_an_answer_that_only_resembles_a_call_is_accepted(scripted):
             f"A call looks like this:\n```\n<tool_call>{CALL}</tool_call>\n```",
             CALL.replace("execute", "get_weather"),
             json.dumps({"name": "python", "version": 3}),
+            json.dumps([{"name": "ls", "arguments": ["-l"]}]),
+            '```json\n{"name": "python"}\n```\nand\n```json\n{"parameters": {"x": 1}}\n```',
             json.dumps({"name": "execute", "parameters": {"type": "object"}}),
         ):
             scripted.script(reply)
@@ -104,8 +106,15 @@ def test_a_loop_of_failing_calls_is_pointed_out_and_then_ended(scripted, failing
         assert answer(run(graph)) == "gave up"
 
 
+def test_a_model_that_tries_another_call_is_not_told_to_stop(scripted):
+    scripted.script(*[MISSING] * 3, call("read_file", file_path="/memories/other"), "done")
+    with agent(scripted) as graph:
+        run(graph)
+    assert ["Do not repeat" in last_result(request) for request in scripted.requests] == [False] * 3 + [True, False]
+
+
 def test_polling_and_failures_with_progress_between_them_are_not_a_loop(scripted):
-    scripted.script(*[shell("sleep 0; false")] * 6, *[MISSING, LIST] * 6, "done")
+    scripted.script(*[shell("true\nsleep 0; false")] * 6, *[MISSING, LIST] * 6, "done")
     with agent(scripted) as graph:
         assert answer(run(graph)) == "done"
     assert "Do not repeat" not in str(scripted.requests)

@@ -15,7 +15,7 @@ from sandyard.sandboxes.errors import printable
 
 _TELL_AT, _STOP_AT = 3, 6
 _ADVICE = "[This call keeps failing in the same way. Do not repeat it. Try another way, or say what is wrong.]"
-_WAITS = re.compile(r"\bsleep[ (]")
+_WAITS = re.compile(r"(\b|\\[nt])sleep[ (]")  # It searches JSON, where a line break is two characters.
 
 
 class RepeatedFailures(SimpleMiddleware):
@@ -32,6 +32,8 @@ class RepeatedFailures(SimpleMiddleware):
             )
         *earlier, last = request.messages
         if count < _TELL_AT or not (isinstance(last, ToolMessage) and isinstance(last.content, str)):
+            return request
+        if not last.text.startswith(result):  # The model has moved on to another call.
             return request
         told = last.model_copy(update={"content": f"{last.content}\n{_ADVICE}"})
         return request.override(messages=[*earlier, told])

@@ -1,7 +1,9 @@
 """Asks the model again if its final reply is empty, is cut off or is a tool call written as text."""
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -53,8 +55,7 @@ _NAME = r'"name"\s*:\s*"([\w-]+)"'
 _TAGGED_CALL = re.compile(
     rf"(?:<tool_call>|<\|python_tag\|>|\[TOOL_CALLS\])\s*\[?\s*\{{.{{0,2000}}?{_NAME}|<function=([\w-]+)>", re.DOTALL
 )
-_JSON_ALONE = re.compile(r"(?:```\w*\s*)?[\[{].*[\]}](?:\s*```)?", re.DOTALL)
-_ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:(?!\s*\{\s*"(?:type"\s*:\s*"object|properties)")')
+_FENCE = re.compile(r"\A```\w*|```\Z")
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 
 
@@ -125,8 +126,13 @@ def _fault_of(request: ModelRequest[Any], response: ModelResponse[Any]) -> _Faul
 
 def _names_called(text: str) -> set[str]:
     """Return the tools that `text` tries to call. A call that is quoted as code within an answer does not count."""
-    if _JSON_ALONE.fullmatch(text) and _ARGUMENTS.search(text):
-        return set(re.findall(_NAME, text)[:1])
+    with suppress(ValueError, RecursionError):
+        value = json.loads(_FENCE.sub("", text))
+        match value[0] if isinstance(value, list) and value else value:
+            case {"parameters": {"type": "object"} | {"properties": _}}:  # This describes a tool.
+                return set()
+            case {"name": str(name), "arguments": dict() | str()} | {"name": str(name), "parameters": dict()}:
+                return {name}
     return {name for names in _TAGGED_CALL.findall(_CODE.sub("", text)) for name in names}
 
 
