@@ -26,6 +26,10 @@ ALLOWED = {
         *("_effective_storage_mb", "_host_mounts", "_mount_targets", "_merge_env", "_startup_env", "_resolve_user"),
         *("_network_is_public", "_upload_environment_dir_after_start"),
     },
+    # langchain-quickjs has no public way to tell which tools its scripts can call.
+    "agent/interpreter.py": {"_ptc", "_subagents"},
+    # deepagents has no public way to change the request for a summary.
+    "agent/middleware/context_window.py": {"_create_summary", "_acreate_summary"},
     # LangChain documents these as the methods that a subclass must write.
     "agent/tools/mcp.py": {"_run", "_arun"},
     "testing/_agent.py": {"_generate", "_llm_type"},
