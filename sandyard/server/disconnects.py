@@ -1,4 +1,4 @@
-"""Stops the work of a request that has no streamed reply as soon as its client has gone."""
+"""Stops the work of a request as soon as its client has gone."""
 
 import asyncio
 from collections.abc import Coroutine

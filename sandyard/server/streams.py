@@ -1,11 +1,13 @@
 """Sends a reply piece by piece, and stops producing it as soon as the client has gone."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
+
+from sandyard.server import disconnects
 
 
 class Stream(StreamingResponse):
@@ -25,12 +27,5 @@ class Stream(StreamingResponse):
             async with aclosing(self._chunks):
                 await self.stream_response(send)
 
-        replying, listening = asyncio.create_task(reply()), asyncio.create_task(self.listen_for_disconnect(receive))
-        try:
-            await asyncio.wait([replying, listening], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            listening.cancel()
-            if replying.cancel():
-                await asyncio.wait([replying])
-        if not replying.cancelled():
-            replying.result()
+        with suppress(ClientDisconnect):
+            await disconnects.unless(self.listen_for_disconnect(receive), reply())

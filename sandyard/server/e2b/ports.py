@@ -13,7 +13,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from sandyard.sandboxes import internal
 from sandyard.sandboxes.concurrency.socket_stream import SocketStream
 from sandyard.sandboxes.shared.frames import MAX_TUNNELS
-from sandyard.server import errors
+from sandyard.server import disconnects, errors
 from sandyard.server.bodies import LimitedBody
 from sandyard.server.e2b import port_headers, targets
 from sandyard.server.e2b.port_connection import PortConnection, until_one_ends
@@ -112,8 +112,7 @@ async def _send_request(request: Request, headers: RawHeaders, port: PortConnect
         raise Refusal(504, "The program on the sandbox's port stopped reading the request") from None
     except OSError:  # A program may answer, and close, before it has read the whole body.
         pass
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
+    await disconnects.disconnection(request)
 
 
 async def _send_reply(request: Request, port: PortConnection, send: Send) -> None:
